@@ -1,0 +1,1 @@
+"""Running a PyTorch network and feeding it: hooks, layers, receptive fields, images and folders."""
