@@ -1,0 +1,1 @@
+"""What the network uses: gradients through it, and the ablation test."""

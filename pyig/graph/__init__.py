@@ -1,0 +1,1 @@
+"""Choosing words and following paths. What comes out is plain data."""

@@ -1,0 +1,1 @@
+"""Graphs and paths as pictures. Nothing here computes, and nothing else imports it before a picture is wanted."""
