@@ -52,6 +52,7 @@ class LayerTable:
     by_prediction: Tensor  # (K, M) occurrences, by the predicted class of their input
     by_label: Tensor  # (K, M) occurrences, by true class; inputs without a label are left out
     examples: Tensor  # (K, 6, 3) gallery index, row and column, most typical first, from different inputs; then -1
+    likelihoods: Tensor  # ascending: the mean log-likelihood of the positions of each of 1,000 random inputs
     clusters: Groups | None  # dense layers only
 
     @property
@@ -96,7 +97,7 @@ class Link:
         return counts
 
     def heat_map(self, upper: int, lower: int) -> Tensor:
-        """(h, w) how often `lower` lies at each place in the field of `upper`. Large fields are sampled on a lattice."""
+        """(h, w) how often `lower` lies at each place in the field of `upper`, or of a lattice in a large one."""
         patches = self.patches[upper]
         return (patches == lower).sum(0) / (patches >= 0).sum(0).clamp(min=1)
 

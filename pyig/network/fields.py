@@ -1,0 +1,133 @@
+"""Measuring receptive fields by running the network.
+
+A NaN spreads to exactly the outputs that depend on it, whatever the weights, through ReLU and max-pooling alike. So
+one line of NaN across a map shows which positions above see that line, and one line for each phase of the stride
+gives a field's exact ends. Probes are long and thin: long enough to hold a field that is larger than the input.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyig.network.geometry import Field, Pair
+from pyig.network.look import Look
+from pyig.network.network import Network
+
+# Added to the input's side. Multiples of the usual strides, so that the growth of a map gives its stride exactly.
+_GROWTH = (384, 1152, 4224)
+_PROBE_PIXELS = 1 << 19  # in one batch
+
+
+class _Span(NamedTuple):
+    size: int
+    stride: int
+    offset: int
+
+
+def measure(network: Network, look: Look, layers: Sequence[str], within: str | None = None) -> list[Field]:
+    """The fields of some layers, in the input or in positions of a lower layer."""
+    extent = network.layers[within].grid if within else look.extent
+    spans: list[dict[str, _Span]] = [{}, {}]
+    for axis in (0, 1):
+        spatial = [name for name in layers if network.layers[name].grid[axis] > 1]
+        if spatial and extent[axis] > 1 and (within or look.axes):
+            with _exact_convolutions():
+                spans[axis] = _Probe(network, look, axis, within).spans(spatial)
+    fields = []
+    for name in layers:
+        down, across = (spans[axis].get(name, _Span(extent[axis], 0, 0)) for axis in (0, 1))
+        fields.append(Field((down.size, across.size), (down.stride, across.stride), (down.offset, across.offset)))
+    return fields
+
+
+@contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    """Turn off the libraries whose Winograd and FFT convolutions smear a NaN over a whole tile."""
+    with torch.backends.cudnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
+        yield
+
+
+class _Probe:
+    """Lines of NaN along one axis of one source, which is the input or a layer."""
+
+    def __init__(self, network: Network, look: Look, axis: int, source: str | None) -> None:
+        self.network, self.look, self.axis, self.source = network, look, axis, source
+        self.native = network.layers[source].grid[axis] if source else look.extent[axis]
+
+    def spans(self, layers: list[str]) -> dict[str, _Span]:
+        """The spans of those layers that do not see the whole source."""
+        found: dict[str, _Span] = {}
+        for size in self._sizes(layers):
+            pending = [name for name in layers if name not in found]
+            if not pending:
+                break
+            found |= self._spans_at(size, pending)
+        pending = [name for name in layers if name not in found]
+        return found | self._spans_at(self.look.extent, pending) if pending else found
+
+    def _sizes(self, layers: list[str]) -> Iterator[Pair]:
+        # The grid of tokens is told from the input's shape, and their position codes fit one size.
+        involved = [self.network.layers[name] for name in [*layers, self.source] if name]
+        if not self.look.axes or any(layer.layout == "tokens" for layer in involved):
+            return
+        across = self.look.extent[1 - self.axis]
+        thin = -(-across // min(layer.grid[1 - self.axis] for layer in involved))
+        for growth in _GROWTH:
+            length = self.look.extent[self.axis] + growth
+            for width in dict.fromkeys((thin, min(2 * thin, across), across)):
+                size = (length, width) if self.axis == 0 else (width, length)
+                try:
+                    self._hits(size, layers, [0])
+                except Exception:  # models refuse other sizes with errors of every type
+                    continue
+                yield size
+                break
+            else:
+                return
+
+    def _spans_at(self, size: Pair, layers: list[str]) -> dict[str, _Span]:
+        length, hits = self._hits(size, layers, [0])
+        strides = {}
+        for name, hit in hits.items():
+            more = hit.shape[1] - self.network.layers[name].grid[self.axis]
+            ratio = length / hit.shape[1] if size == self.look.extent else (length - self.native) / (more or math.inf)
+            if ratio >= 1 and not hit[0, 0] and not hit[0, -1]:
+                strides[name] = round(ratio)
+        if not strides:
+            return {}
+        shifts = range(-(max(strides.values()) // 2), (max(strides.values()) + 1) // 2)
+        step = max(_PROBE_PIXELS // math.prod(size), 1)
+        parts = [self._hits(size, list(strides), shifts[at : at + step])[1] for at in range(0, len(shifts), step)]
+        spans = {}
+        for name, stride in strides.items():
+            hit = torch.cat([part[name] for part in parts])
+            line, position = hit.nonzero().T
+            if len(line):
+                reach = length // 2 + shifts[0] + line - position * stride
+                spans[name] = _Span(int(reach.max() - reach.min()) + 1, stride, int(reach.min()))
+        return spans
+
+    def _hits(self, size: Pair, layers: list[str], shifts: Sequence[int]) -> tuple[int, dict[str, Tensor]]:
+        """The source's length, and per layer, (lines, positions): who sees a line at each shift from its middle."""
+        length = 0
+
+        def mark(rows: Tensor) -> Tensor:
+            nonlocal length
+            length = rows.shape[self.axis + 1]
+            for index, shift in enumerate(shifts):
+                rows[index].select(self.axis, min(max(length // 2 + shift, 0), length - 1)).fill_(math.nan)
+            return rows
+
+        shape = list(self.look.shape)
+        for axis, side in zip(self.look.axes[::-1], size[::-1], strict=False):
+            shape[axis] = side
+        # Noise, because a layer that divides by its own spread would turn a constant input into NaN.
+        inputs = torch.rand(len(shifts), *shape, generator=torch.Generator().manual_seed(0))
+        if not self.source:
+            mark(self.look.planes(inputs).movedim(1, -1))
+        maps = self.network.maps(inputs, layers, {self.source: mark} if self.source else None)
+        return length, {name: rows.sum((3, 2 - self.axis)).isnan().cpu() for name, rows in maps.items()}
