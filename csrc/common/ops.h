@@ -1,0 +1,71 @@
+// What a back end defines. Kernels know pointers and sizes, not torch; pyig/ops has checked every shape.
+//
+// An op that returns bool gives false when it met a value that it cannot take (NaN, infinity, a negative
+// activation for the rectified family, a deviation that is not positive), and Python then finds out where.
+// A back end that cannot know without waiting for its device returns true and writes NaN instead.
+// Raw pointers are contiguous. Outputs arrive uninitialised.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "common/types.h"
+
+namespace pyig {
+
+struct Context {
+  int threads;   // CPU
+  int device;    // CUDA
+  void* stream;  // CUDA
+  // Device memory from torch's allocator, given back when the last pointer goes.
+  std::function<std::shared_ptr<void>(int64_t bytes)> allocate;
+};
+
+// A back end may keep what it derives from the components in `packed`, under `lock`, for later calls.
+struct Mixture : Components {
+  explicit Mixture(const Components& components) : Components(components) {}
+  std::mutex lock;
+  std::shared_ptr<void> packed;
+};
+
+struct Chain {
+  std::vector<Matrix> log_emissions;           // L of (N, K_l)
+  const double* log_initial;                   // (K_1)
+  std::vector<const double*> log_transitions;  // L - 1 of (K_{l-1}, K_l)
+};
+
+// out (N, K), float32 or float64 = log_weight + log p(x | k).
+// An entry more than `margin` below the best of its row may be written as -inf.
+bool log_prob(const Context&, Mixture&, Matrix x, double margin, Matrix out);
+
+// The gradients of sum(grad * log_prob). grad_x (N, D) may have null data; grad_mean and grad_std (K, D) may
+// both be null.
+bool log_prob_backward(const Context&, Mixture&, Matrix x, Matrix grad, Matrix grad_x, double* grad_mean,
+                       double* grad_std);
+
+bool assign(const Context&, Mixture&, Matrix x, int64_t* index, double* log_likelihood);
+
+// row_weight (N) may be null, and is at most 1. log_likelihood is one number: the weighted sum.
+bool mixture_stats(const Context&, Mixture&, Matrix x, const double* row_weight, Stats out, double* log_likelihood);
+
+bool weighted_stats(const Context&, Matrix x, Matrix weights, bool rectified, Stats out);
+
+// out = a + b. It may be either of them.
+void merge_stats(const Context&, Stats a, Stats b, Stats out);
+
+// Writes mean and std (K, D), and log_prior (K) at those new values. current.log_weight is not read.
+void maximize(const Context&, Stats, Components current, Update, double* mean, double* std, double* log_prior);
+
+// row_weight (N) may be null or signed, and weighs the pair counts alone.
+bool forward_backward(const Context&, const Chain&, const double* row_weight, double* log_likelihood,
+                      const std::vector<Matrix>& posteriors, const std::vector<double*>& pair_counts);
+
+bool viterbi(const Context&, const Chain&, int64_t* states, double* log_joint);
+
+// counts is (upper.words, lower.words). False for a word outside its range.
+bool cooccurrence(const Context&, int64_t B, WordMap upper, WordMap lower, Span down, Span across, int64_t* counts);
+
+}  // namespace pyig

@@ -1,0 +1,129 @@
+// Exact log-likelihoods: of one row under one component, and of a tile of rows under all of them.
+#pragma once
+
+#include <atomic>
+
+#include "common/unit.h"
+#include "cpu/parallel.h"
+#include "cpu/rows.h"
+
+namespace pyig {
+
+// Costs are summed in T over this many units of a lane, and then in float64. One running float32 sum would
+// miss the tolerance at a few thousand units.
+constexpr int kUnitsPerSum = 64;
+
+template <class T>
+class Exact {
+ public:
+  const int64_t K, D, width;
+  const bool rectified;
+  bool valid;                         // every parameter is in T's range
+  std::atomic<bool> moderate = true;  // and far inside float32's
+
+  Exact(const Context& context, const Components& c)
+      : K(c.K), D(c.D), width(round_up(D, kInts)), rectified(c.rectified), table_(K * kFields * width), peak_(K) {
+    valid = parallel(count_parts(context, K, D * 8), K, [&](Part part) {
+      bool ok = true;
+      for (int64_t k = part.begin; k < part.end; k++) ok &= rectified ? pack<true>(c, k) : pack<false>(c, k);
+      return ok;
+    });
+    valid &= *std::max_element(c.log_weight, c.log_weight + K) > -kInfinity;
+  }
+
+  // log_weight - Σ base: a row's score is this, less the costs of its units.
+  double peak(int64_t k) const { return peak_[k]; }
+
+  // One unit, or one vector of units, by what `get` makes of a pointer.
+  template <class Get>
+  PYIG_INLINE auto unit(int64_t k, int64_t d, Get get) const {
+    const T* p = table_ + k * kFields * width + d;
+    return Unit<decltype(get(p))>{get(p), get(p + width), get(p + 2 * width), get(p + 3 * width), get(p + 4 * width)};
+  }
+  PYIG_INLINE Unit<Vec<T>> units(int64_t k, int64_t d) const { return unit(k, d, load<T>); }
+
+  // Lanes run over units.
+  template <bool Rectified>
+  PYIG_INLINE double score(const T* x, int64_t k) const {
+    constexpr int W = kLanes<T>;
+    double total = peak_[k];
+    for (int64_t first = 0; first < width; first += kUnitsPerSum * W / 4) {
+      const int64_t last = std::min<int64_t>(first + kUnitsPerSum * W / 4, width);
+      Vec<T> sum{};
+      for (int64_t d = first; d < last; d += W) sum = units(k, d).template add_cost<Rectified>(sum, load(x + d));
+      total -= sum_of(sum);
+    }
+    return total;
+  }
+
+  // Writes scores[k * kTileRows + row]. Lanes run over rows, so any K and D fill them, and each parameter that
+  // is loaded serves several vectors.
+  template <bool Rectified>
+  void score_all(const Tile<T>& x, double* scores) const {
+    if (x.rows < kLanes<T> / 2) {
+      for (int64_t k = 0; k < K; k++)
+        for (int i = 0; i < x.rows; i++) scores[k * kTileRows + i] = score<Rectified>(x.row(i), k);
+      return;
+    }
+    for (int first = 0; first < x.rows; first += kStrip * kLanes<T>)
+      with_count<kStrip>(ceil_div(x.rows - first, kLanes<T>),
+                         [&]<int V>() { score_strip<Rectified, V>(x, first, scores + first); });
+  }
+
+ private:
+  static constexpr int kFields = 5, kStrip = kRegisters / 4;
+  Buffer<T> table_;  // (K, the fields of Unit, width)
+  Buffer<double> peak_;
+
+  template <bool Rectified>
+  bool pack(const Components& c, int64_t k) {
+    const int64_t w = width, n = D;
+    T* out = table_ + k * kFields * w;
+    for (int field = 0; field < kFields; field++) std::fill_n(out + field * w + n, w - n, T(0));
+    const double *mean = c.mean + k * n, *std = c.std + k * n;
+    double base = 0, faults = 0, extremes = 0;
+#pragma omp simd reduction(+ : base, faults, extremes)
+    for (int64_t d = 0; d < n; d++) {
+      const UnitTerms terms = unit_terms<Rectified>(mean[d], std[d]);
+      const Unit<T> u = make_unit<T>(mean[d], std[d], terms.toll);
+      out[d] = u.mean, out[w + d] = u.scale, out[2 * w + d] = u.low, out[3 * w + d] = u.on, out[4 * w + d] = u.off;
+      base += terms.base;
+      faults += unit_in_range<T>(mean[d], std[d]) ? 0.0 : 1.0;
+      extremes += (std::fabs(mean[d]) < 1e20) & (std[d] < 1e20) & (std[d] > 1e-20) ? 0.0 : 1.0;
+    }
+    if (extremes > 0) moderate = false;
+    peak_[k] = c.log_weight[k] - base;
+    return faults == 0 && c.log_weight[k] < kInfinity;
+  }
+
+  template <bool Rectified, int Vectors>
+  void score_strip(const Tile<T>& x, int first_row, double* scores) const {
+    constexpr int W = kLanes<T>;
+    Vec<T> columns[kUnitsPerSum][Vectors];
+    for (int64_t first = 0; first < D; first += kUnitsPerSum) {
+      const int n = int(std::min<int64_t>(kUnitsPerSum, D - first));
+      for (int v = 0; v < Vectors; v++)
+        for (int d = 0; d < n; d += W) {
+          Vec<T> square[W];
+          PYIG_UNROLL for (int i = 0; i < W; i++) square[i] =
+              load(x.row(std::min(first_row + v * W + i, x.rows - 1)) + first + d);
+          transpose<T>(square);
+          PYIG_UNROLL for (int i = 0; i < W; i++) columns[d + i][v] = square[i];
+        }
+      for (int64_t k = 0; k < K; k++) {
+        Vec<T> sum[Vectors] = {};
+        for (int d = 0; d < n; d++) {
+          const auto u = unit(k, first + d, [](const T* p) { return splat(*p); });
+          PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] = u.template add_cost<Rectified>(sum[v], columns[d][v]);
+        }
+        T costs[Vectors * W];
+        PYIG_UNROLL for (int v = 0; v < Vectors; v++) store(costs + v * W, sum[v]);
+        double *out = scores + k * kTileRows, peak = peak_[k];
+        if (first == 0) std::fill_n(out, Vectors * W, peak);
+        PYIG_VECTORISE for (int i = 0; i < Vectors * W; i++) out[i] -= costs[i];
+      }
+    }
+  }
+};
+
+}  // namespace pyig

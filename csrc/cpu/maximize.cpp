@@ -1,0 +1,77 @@
+// The M-step and the merging of statistics: plain loops over common/update.h, which the compiler vectorises.
+#include "common/update.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace pyig {
+namespace {
+
+constexpr int kUnits = 32;  // Newton's method runs until all of these have settled
+
+template <bool Rectified>
+double maximize_units(const Stats stats, const Components now, const Update update, int64_t k, int64_t unit,
+                      double* mean, double* std) {
+  const int n = int(std::min<int64_t>(kUnits, stats.D - unit));
+  const int64_t at = k * stats.D + unit;
+  const auto objective = [=](int i) __attribute__((always_inline)) {
+    return Objective(stats.get(at + i), update, unit + i, Rectified);
+  };
+  const auto solve = [=](auto solution) __attribute__((always_inline)) {
+    PYIG_VECTORISE for (int i = 0; i < n; i++) {
+      const Normal best = solution(objective(i), Normal{now.mean[at + i], now.std[at + i]}, i);
+      mean[at + i] = best.mean, std[at + i] = best.std;
+    }
+  };
+  if (!(stats.count[k] > 0)) {
+    solve([](const Objective&, Normal old, int) { return old; });
+  } else if (!Rectified) {
+    solve([](const Objective& o, Normal, int) { return o.complete(o.seen); });
+  } else if (!update.exact) {
+    solve([](const Objective& o, Normal old, int) { return o.filled_in(old); });
+  } else {
+    double gamma[kUnits], low[kUnits], high[kUnits], moving = 1;
+    PYIG_VECTORISE for (int i = 0; i < n; i++) {
+      const Search s = objective(i).start();
+      gamma[i] = s.gamma, low[i] = s.low, high[i] = s.high;
+    }
+    for (int step = 0; step < kNewtonSteps && moving > 0; step++) {
+      moving = 0;
+#pragma omp simd reduction(+ : moving)
+      for (int i = 0; i < n; i++) {
+        const Search s = objective(i).step({gamma[i], low[i], high[i]});
+        moving += Objective::moved(gamma[i], s.gamma) ? 1.0 : 0.0;
+        gamma[i] = s.gamma, low[i] = s.low, high[i] = s.high;
+      }
+    }
+    solve([&](const Objective& o, Normal old, int i) { return o.finish(gamma[i], old); });
+  }
+  double log_prior = 0;
+#pragma omp simd reduction(+ : log_prior)
+  for (int i = 0; i < n; i++) log_prior += objective(i).template log_prior<Rectified>({mean[at + i], std[at + i]});
+  return log_prior;
+}
+
+}  // namespace
+
+void maximize(const Context& context, Stats stats, Components current, Update update, double* mean, double* std,
+              double* log_prior) {
+  const auto units = current.rectified ? maximize_units<true> : maximize_units<false>;
+  parallel(count_parts(context, stats.K, stats.D * (current.rectified ? 60 : 6)), stats.K, [&](Part part) {
+    for (int64_t k = part.begin; k < part.end; k++) {
+      log_prior[k] = 0;
+      for (int64_t unit = 0; unit < stats.D; unit += kUnits)
+        log_prior[k] += units(stats, current, update, k, unit, mean, std);
+    }
+    return true;
+  });
+}
+
+void merge_stats(const Context& context, Stats a, Stats b, Stats out) {
+  for (int64_t k = 0; k < out.K; k++) out.count[k] = a.count[k] + b.count[k];
+  parallel(count_parts(context, out.K * out.D, 4), out.K * out.D, [=](Part part) {
+    PYIG_VECTORISE for (int64_t i = part.begin; i < part.end; i++) out.set(i, merge(a.get(i), b.get(i)));
+    return true;
+  });
+}
+
+}  // namespace pyig

@@ -1,0 +1,52 @@
+#include "cpu/rows.h"
+
+namespace pyig {
+
+template <class T>
+bool Tile<T>::within(T low, T high) const {
+  unsigned inside = ~0u;
+  for (int i = 0; i < rows; i++)
+    for (int64_t d = 0; d < width; d += kLanes<T>) {
+      const Vec<T> x = load(row(i) + d);
+      inside &= at_most(splat(low), x) & at_most(x, splat(high));
+    }
+  return !rows || inside == (1u << kLanes<T>)-1;
+}
+
+template <class T>
+Reader<T>::Reader(const Matrix& matrix, int64_t window)
+    : matrix_(matrix), width_(round_up(matrix.cols, kInts)), window_(std::min(window, matrix.rows)) {
+  const Dtype own = sizeof(T) == 4 ? Dtype::f32 : Dtype::f64;
+  if (matrix.dtype != own || matrix.col_stride != 1 || matrix.cols != width_) converted_ = Buffer<T>(window_ * width_);
+}
+
+template <class T>
+Tile<T> Reader<T>::read(int64_t begin, int rows) {
+  if (would_wrap(rows)) used_ = 0;
+  const int64_t place = used_, D = matrix_.cols, down = matrix_.row_stride, across = matrix_.col_stride;
+  used_ += rows;
+  if (!converted_) return {static_cast<const T*>(matrix_.data) + begin * down, down, width_, rows};
+
+  T* out = converted_ + place * width_;
+  with_elements(matrix_, [&, width = width_](const auto* data) {
+    const auto* in = data + begin * down;
+    for (int i = 0; i < rows; i++) std::fill_n(out + (i + 1) * width - kInts, kInts, T(0));
+    if (across == 1) {
+      for (int i = 0; i < rows; i++)
+        PYIG_VECTORISE for (int64_t d = 0; d < D; d++) out[i * width + d] = T(in[i * down + d]);
+    } else {
+      // A few columns at a time, so that a transposed matrix is read along its cache lines.
+      for (int64_t first = 0; first < D; first += 8)
+        for (int i = 0; i < rows; i++)
+          for (int64_t d = first; d < std::min(first + 8, D); d++) out[i * width + d] = T(in[i * down + d * across]);
+    }
+  });
+  return {out, width_, width_, rows};
+}
+
+template struct Tile<float>;
+template struct Tile<double>;
+template class Reader<float>;
+template class Reader<double>;
+
+}  // namespace pyig

@@ -1,0 +1,262 @@
+#include "cpu/screen.h"
+
+#include <cstdlib>
+
+namespace pyig {
+namespace {
+
+constexpr double kTop = 32767;
+constexpr int kTollsPerNat = 32;
+constexpr int kPanelVectors = 8;
+constexpr uint32_t kNever = 0xffffffff;
+double tune(const char* name, double value) {
+  const char* s = getenv(name);
+  return s ? atof(s) : value;
+}
+
+}  // namespace
+
+// Picks each unit's centre and reach, and the integer steps per nat.
+void Screen::choose_scales(const Components& c) {
+  const int64_t D = c.D;
+  Buffer<double> low(D, kInfinity), high(D, -kInfinity), precision(D, 0.0), slope(D, 0.0);
+  for (int64_t k = 0; k < K_; k++) {
+    if (c.log_weight[k] == -kInfinity) continue;
+    const double *mean = c.mean + k * D, *std = c.std + k * D;
+    PYIG_VECTORISE for (int64_t d = 0; d < D; d++) {
+      low[d] = smaller(low[d], mean[d] - 5 * std[d]);
+      high[d] = larger(high[d], (rectified_ ? larger(mean[d], 0.0) : mean[d]) + 5 * std[d]);
+      precision[d] += 0.5 / (std[d] * std[d]);
+    }
+  }
+  double curvature = 0;
+  for (int64_t d = 0; d < D; d++) {
+    // Zero is the centre wherever it is in range, because a value at the centre costs nothing to screen.
+    centre_[d] = rectified_ || (low[d] < 0 && high[d] > 0) ? 0.0 : double(float(0.5 * (low[d] + high[d])));
+    const double reach = 1.001 * (rectified_ ? high[d] : std::max(high[d] - centre_[d], centre_[d] - low[d]));
+    inverse_reach_[d] = float(1 / reach);
+    common_toll_[d] = float(std::log(reach));
+    curvature += std::log(precision[d] / K_ * reach * reach) / D;
+  }
+  // Finer steps tighten the bound, but widen more components and wrap sooner.
+  const double steps = kTop * kTop / (std::exp(curvature) * std::max(tune("ALPHA", 8), D / 32.0));
+  per_nat_ = std::exp2(std::round(std::clamp(std::log2(steps), 10.0, std::min(19.0, 26 - std::log2(D)))));
+  const double most = kTop * kTop / per_nat_;
+  for (int64_t k = 0; k < K_; k++) {
+    const double *mean = c.mean + k * D, *std = c.std + k * D;
+    PYIG_VECTORISE for (int64_t d = 0; d < D; d++) slope[d] =
+        larger(slope[d], std::fabs(mean[d] - centre_[d]) / (std[d] * std[d] * inverse_reach_[d]));
+  }
+  // The steps of t: few keep its weight precise, and more are needed for a steep one to fit.
+  const double least = tune("F1", 4096);
+  for (int64_t d = 0; d < D; d++) steps_[d] = float(std::clamp(kTop * slope[d] / most, least, kTop));
+}
+
+// Writes one component's weights. Returns, in nats, its cost before any unit is listed and its lowest possible cost.
+template <bool Rectified, class T>
+std::pair<double, double> Screen::pack(const Components& c, const Exact<T>& exact, int64_t k) {
+  const int64_t D = c.D, stride = unit_stride(), lane = k % panel_;
+  const double *mean = c.mean + k * D, *std = c.std + k * D, per_nat = per_nat_, nats = 1 / per_nat;
+  const double toll_limit = (kTop / block_ - 1) / kTollsPerNat;  // a block's tolls must sum within 16 bits
+  int32_t* out = weights_ + k / panel_ * width_ * stride;
+  double start = -exact.peak(k), dip = 0;
+  for (int64_t first = 0; first < D; first += 64) {
+    const int n = int(std::min<int64_t>(64, D - first));
+    int32_t pairs[64], tolls[64];
+#pragma omp simd reduction(+ : start, dip)
+    for (int i = 0; i < n; i++) {
+      const int64_t d = first + i;
+      const double at = (mean[d] - centre_[d]) * inverse_reach_[d], width = std[d] * inverse_reach_[d];
+      const double steepest = (kTop - 1) * nats * smaller(kTop, 0.5 * steps_[d] / (std::fabs(at) + 1e-30));
+      const double curve = smaller(0.5 / (width * width), steepest);  // the cost is curve · (t - at)²
+      const double linear = -2 * curve * at * per_nat / steps_[d], rest = curve * at * at;
+      pairs[i] = int32_t(curve * per_nat * (1 / kTop)) * 65536 + ((int32_t(linear + 32768.5) - 32768) & 0xffff);
+      const double rounding = 0.52 * std::fabs(linear) * nats;  // of t, to its steps
+      if constexpr (Rectified) {
+        const Unit<T> u = exact.unit(k, d, [](const T* p) { return *p; });
+        const double firing = u.on + rest - rounding - common_toll_[d];
+        const double off = smaller<double>(u.off, firing + toll_limit), toll = smaller(firing - off, toll_limit);
+        tolls[i] = int32_t(toll * kTollsPerNat + 32768) - 32768;
+        start += off;
+        dip += smaller(toll - (at > 0 ? rest : 0.0) - 1.0 / kTollsPerNat, 0.0);
+      } else {
+        start += rest - rounding;
+        dip -= rest;
+      }
+    }
+    for (int i = 0; i < n; i++) {
+      int32_t* unit = out + (first + i) * stride;
+      unit[lane] = pairs[i];
+      // A 32-bit lane holds the tolls of the same lane in two neighbouring vectors.
+      const int16_t toll = Rectified ? int16_t(tolls[i]) : 0;
+      if constexpr (Rectified)
+        memcpy(
+            reinterpret_cast<char*>(unit + panel_ + lane / (2 * kInts) * kInts + lane % kInts) + lane / kInts % 2 * 2,
+            &toll, 2);
+    }
+  }
+  return {start, start + dip - 3 * kTop * D * nats};  // no unit's roundings lose more than 3 · kTop steps
+}
+
+template <class T>
+Screen::Screen(const Context& context, const Components& c, const Exact<T>& exact)
+    : K_(c.K),
+      width_(exact.width),
+      rectified_(c.rectified),
+      centre_(width_, 0.0),
+      inverse_reach_(width_, 0.0f),
+      steps_(width_, 0.0f),
+      common_toll_(width_, 0.0f) {
+  const int64_t vectors = ceil_div(K_, kInts), panels = ceil_div(vectors, int(tune("PANEL", kPanelVectors)));
+  panel_ = int(ceil_div(vectors, panels) * kInts);
+  padded_ = panels * panel_;
+  block_ = int(tune("BLOCK", 64));
+  choose_scales(c);
+
+  const int64_t panel_size = width_ * unit_stride();
+  weights_ = Buffer<int32_t>(panels * panel_size);
+  std::vector<std::pair<double, double>> costs(K_, {kInfinity, kInfinity});
+  parallel(count_parts(context, panels, panel_size * 4), panels, [&](Part part) {
+    std::fill(weights_ + part.begin * panel_size, weights_ + part.end * panel_size, 0);
+    for (int64_t k = part.begin * panel_; k < std::min(part.end * panel_, K_); k++)
+      if (c.log_weight[k] > -kInfinity) costs[k] = rectified_ ? pack<true>(c, exact, k) : pack<false>(c, exact, k);
+    return true;
+  });
+  double lowest = kInfinity;
+  for (const auto& cost : costs) lowest = std::min(lowest, cost.second);
+  ceiling_ = -lowest + 0.05;  // for the float32 roundings here and in the exact score
+  start_ = Buffer<uint32_t>(padded_, kNever);
+  for (int64_t k = 0; k < K_; k++)
+    if (costs[k].first < kInfinity)
+      start_[k] = uint32_t(uint64_t(std::min((costs[k].first - lowest) * per_nat_, 1e18)));
+}
+
+Screen::Bounds::Bounds(const Screen& screen)
+    : screen_(screen),
+      features_(round_up(screen.width_, screen.block_) * (kTileRows + 1)),
+      places_(round_up(screen.width_, screen.block_) * (kTileRows + 1)),
+      ends_(ceil_div(screen.width_, screen.block_) * (kTileRows + 1), 0),
+      costs_(kTileRows * screen.padded_) {}
+
+template <bool Rectified, class T>
+void Screen::Bounds::list(const Tile<T>& x) {
+  using Floats = Vec<float>;
+  const Screen& s = screen_;
+  const int64_t width = s.width_, size = s.block_;
+  const int32_t stride = int32_t(s.unit_stride() * sizeof(int32_t));
+  const float *inverse_reach = s.inverse_reach_, *steps = s.steps_, *common_toll = s.common_toll_;
+  const float half_step = float(0.501 / s.per_nat_);
+  Buffer<T> centres(width);
+  std::copy_n(&*s.centre_, width, &*centres);
+  const T* centre = centres;
+  for (int i = 0; i < x.rows; i++) {
+    const T* row = x.row(i);
+    Floats slack{};
+    for (int64_t first = 0, block = 0; first < width; first += size, block++) {
+      int32_t *features = features_ + first * (kTileRows + 1), *places = places_ + first * (kTileRows + 1);
+      int32_t* ends = ends_ + block * (kTileRows + 1);
+      int n = ends[i];
+      Ints place = iota() * stride;
+      for (int64_t d = first; d < std::min(first + size, width); d += kInts, place += kInts * stride) {
+        Floats u;
+        if constexpr (sizeof(T) == 4) {
+          u = Rectified ? load(row + d) : load(row + d) - load(centre + d);
+        } else {
+          // A positive too small for float32 has still fired.
+          float narrow[kInts];
+          PYIG_VECTORISE for (int j = 0; j < kInts; j++) narrow[j] =
+              float(Rectified && row[d + j] > 0 ? larger(row[d + j], 1e-30) : row[d + j] - centre[d + j]);
+          u = load(narrow);
+        }
+        const unsigned listed = nonzero(u);
+        const Floats t = larger(smaller(u * load(inverse_reach + d), splat(1.0f)), splat(-1.0f));
+        const Floats linear = t * load(steps + d);
+        const Ints low = Ints(linear + 0x1.8p23f) & 0xffff;  // the nearest integer
+        const Ints high = __builtin_convertvector(t * t * float(kTop - 0.05), Ints);
+        compress(places + n, place, listed);
+        n += compress(features + n, high << 16 | low, listed);
+        const Floats error = (larger(linear, -linear) + 1) * half_step;  // of the linear weights' rounding
+        slack += u != 0 ? Rectified ? error - load(common_toll + d) : error : Floats{};
+      }
+      ends[i + 1] = n;
+    }
+    ceiling_[i] = s.ceiling_ + sum_of(slack);
+  }
+}
+
+// One panel of components and one block of units, whose weights stay in L1 while every row passes.
+template <bool Rectified, int Vectors>
+void Screen::Bounds::add_block(int rows, int64_t first_component, int64_t block) {
+  constexpr int kTollVectors = (Vectors + 1) / 2;
+  const Screen& s = screen_;
+  const int64_t first = block * s.block_, padded = s.padded_;
+  const int32_t *features = features_ + first * (kTileRows + 1), *places = places_ + first * (kTileRows + 1);
+  const int32_t* ends = ends_ + block * (kTileRows + 1);
+  const char* weights =
+      reinterpret_cast<const char*>(s.weights_ + (first_component / s.panel_ * s.width_ + first) * s.unit_stride());
+  const int32_t per_toll = int32_t(s.per_nat_ / kTollsPerNat);
+  const uint32_t* start = s.start_ + first_component;
+  uint32_t* costs = costs_ + first_component;
+  for (int i = 0, entry = 0; i < rows; i++, costs += padded) {
+    Vec<uint32_t> sum[Vectors];
+    Vec<uint16_t> tolls[kTollVectors] = {};
+    PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] = load((block ? costs : start) + v * kInts);
+    for (const int end = ends[i + 1]; entry < end; entry++) {
+      const int32_t* unit = reinterpret_cast<const int32_t*>(weights + places[entry]);
+      const Ints feature = splat(features[entry]);
+      PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] += dot_pairs(feature, load(unit + v * kInts));
+      if constexpr (Rectified)
+        PYIG_UNROLL for (int v = 0; v < kTollVectors; v++) tolls[v] +=
+            Vec<uint16_t>(load(unit + (Vectors + v) * kInts));
+    }
+    PYIG_UNROLL for (int v = 0; v < Vectors; v++) {
+      if constexpr (Rectified) sum[v] += dot_pairs(Ints(tolls[v / 2]), splat(per_toll << v % 2 * 16));
+      store(costs + v * kInts, sum[v]);
+    }
+  }
+}
+
+template <class T>
+void Screen::Bounds::compute(const Tile<T>& x) {
+  with_flag(screen_.rectified_, [&](auto rectified) {
+    list<rectified>(x);
+    with_count<16>(screen_.panel_ / kInts, [&]<int V>() {
+      for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_)
+        for (int64_t block = 0; block * screen_.block_ < screen_.width_; block++)
+          add_block<rectified, V>(x.rows, k, block);
+    });
+  });
+}
+
+int Screen::Bounds::favourite(int row) const {
+  // The index rides in the low bits. Any choice is right; a good one is only faster.
+  const uint32_t* costs = costs_ + row * screen_.padded_;
+  const uint32_t low_bits = kNever >> __builtin_clz(uint32_t(screen_.padded_ - 1));
+  Vec<uint32_t> best = splat(kNever), index = Vec<uint32_t>(iota());
+  for (int64_t k = 0; k < screen_.padded_; k += kInts, index += kInts)
+    best = smaller(best, (load(costs + k) & ~low_bits) | index);
+  return int(min_of(best) & low_bits);
+}
+
+int Screen::Bounds::reaching(int row, double score, int except, int32_t* out) const {
+  const uint32_t* costs = costs_ + row * screen_.padded_;
+  const double limit = (ceiling_[row] - score) * screen_.per_nat_ + 1;
+  int n = 0;
+  if (limit >= kNever) {
+    for (int k = 0; k < screen_.K_; k++)
+      if (k != except) out[n++] = k;
+    return n;
+  }
+  const Vec<uint32_t> most = splat(uint32_t(std::max(limit, 0.0)));
+  Ints index = iota();
+  for (int64_t k = 0; k < screen_.padded_; k += kInts, index += kInts)
+    n += compress(out + n, index, at_most(load(costs + k) | Vec<uint32_t>(index == except), most));
+  return n;
+}
+
+template Screen::Screen(const Context&, const Components&, const Exact<float>&);
+template Screen::Screen(const Context&, const Components&, const Exact<double>&);
+template void Screen::Bounds::compute(const Tile<float>&);
+template void Screen::Bounds::compute(const Tile<double>&);
+
+}  // namespace pyig

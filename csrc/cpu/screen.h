@@ -1,0 +1,67 @@
+// A cheap upper bound on every component's score, so that only a few per row need the exact one.
+//
+// Each unit is scaled to t in [-1, 1]. A component's cost there is a quadratic in t, which one 16-bit dot
+// product with (t, t²) gives for a whole vector of components, and a row pays only for its non-zero units.
+// The rectified family adds a 16-bit toll for firing. Every shortcut errs toward a lower cost, so the bound holds
+// for any input, and a loose one costs time alone:
+//  - t is clamped, which moves it toward every mean;
+//  - a component too narrow for 16 bits is widened, at the same height;
+//  - roundings go down, or their worst case is taken off;
+//  - true sums are never negative, so wrapping around 2³² can only lower them.
+#pragma once
+
+#include "cpu/exact.h"
+
+namespace pyig {
+
+class Screen {
+ public:
+  template <class T>
+  Screen(const Context&, const Components&, const Exact<T>&);
+
+  // Whether screening can pay for its overhead per row.
+  static bool suits(int64_t K, int64_t D) { return K >= 12 && K * D >= 1024 && K <= 65536 && D <= 16384; }
+
+  // One thread's bounds for one tile.
+  class Bounds {
+   public:
+    explicit Bounds(const Screen&);
+
+    template <class T>
+    void compute(const Tile<T>&);
+
+    // The component with about the highest bound.
+    int favourite(int row) const;
+    // Appends the components other than `except` that may score `score` or more, and returns how many.
+    int reaching(int row, double score, int except, int32_t* out) const;
+
+   private:
+    const Screen& screen_;
+    // For each block of units, the non-zeros of all rows in order: (t, t²), and where the unit's weights are.
+    Buffer<int32_t> features_, places_, ends_;
+    Buffer<uint32_t> costs_;     // (row, padded K)
+    double ceiling_[kTileRows];  // a row's bound is this, less cost / per_nat
+
+    template <bool Rectified, class T>
+    void list(const Tile<T>&);
+    template <bool Rectified, int Vectors>
+    void add_block(int rows, int64_t first_component, int64_t block);
+  };
+
+ private:
+  int64_t K_, width_, padded_;
+  bool rectified_;
+  int panel_, block_;  // components and units whose weights share the L1 cache
+  double per_nat_, ceiling_;
+  Buffer<double> centre_;
+  Buffer<float> inverse_reach_, steps_, common_toll_;  // (width)
+  Buffer<int32_t> weights_;                            // (panel, unit, the panel's weights and then its tolls)
+  Buffer<uint32_t> start_;                             // (padded K)
+
+  int64_t unit_stride() const { return rectified_ ? panel_ + round_up(panel_ / 2, kInts) : panel_; }
+  void choose_scales(const Components&);
+  template <bool Rectified, class T>
+  std::pair<double, double> pack(const Components&, const Exact<T>&, int64_t k);
+};
+
+}  // namespace pyig

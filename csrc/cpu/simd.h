@@ -1,0 +1,220 @@
+// Vectors of the width that this copy of the kernels is compiled for, and the few operations that the
+// compiler's vector extensions lack. No other file names an instruction set.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <new>
+#include <type_traits>
+#include <utility>
+
+#include "common/special.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define PYIG_VECTORISE _Pragma("omp simd")
+#define PYIG_UNROLL _Pragma("GCC unroll 32")
+
+namespace pyig {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T, int Lanes = kLanes<T>>
+using Vec = typename VectorOf<T, Lanes>::type;
+template <class V>
+using Element = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+
+using Ints = Vec<int32_t>;
+constexpr int kInts = kLanes<int32_t>;
+
+constexpr int64_t ceil_div(int64_t n, int64_t step) { return (n + step - 1) / step; }
+constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
+
+// Uninitialised memory on a cache line's boundary.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t n = 0) : data_(n ? static_cast<T*>(::operator new(n * sizeof(T), kLine)) : nullptr) {}
+  Buffer(int64_t n, T value) : Buffer(n) { std::fill_n(data_.get(), n, value); }
+  operator T*() const { return data_.get(); }
+
+ private:
+  static constexpr std::align_val_t kLine{64};
+  struct Free {
+    void operator()(T* p) const { ::operator delete(p, kLine); }
+  };
+  std::unique_ptr<T, Free> data_;
+};
+
+template <class T>
+PYIG_INLINE Vec<T> load(const T* p) {
+  Vec<T> v;
+  memcpy(&v, p, sizeof v);
+  return v;
+}
+
+template <class V>
+PYIG_INLINE void store(Element<V>* p, V v) {
+  memcpy(p, &v, sizeof v);
+}
+
+template <class T>
+PYIG_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+PYIG_INLINE Ints iota() {
+  return
+      []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(std::make_integer_sequence<int, kInts>{});
+}
+
+// Folds the lanes of v into one value, half onto half.
+template <class V, class F>
+PYIG_INLINE Element<V> reduce(V v, F f) {
+  constexpr int lanes = sizeof v / sizeof v[0];
+  if constexpr (lanes == 2) {
+    return f(v[0], v[1]);
+  } else {
+    return [&]<int... I>(std::integer_sequence<int, I...>) {
+      using Half = Vec<Element<V>, lanes / 2>;
+      return reduce(f(Half{v[I]...}, Half{v[I + lanes / 2]...}), f);
+    }(std::make_integer_sequence<int, lanes / 2>{});
+  }
+}
+
+template <class V>
+PYIG_INLINE Element<V> sum_of(V v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
+template <class V>
+PYIG_INLINE Element<V> min_of(V v) {
+  return reduce(v, [](auto a, auto b) { return smaller(a, b); });
+}
+template <class V>
+PYIG_INLINE Element<V> max_of(V v) {
+  return reduce(v, [](auto a, auto b) { return larger(a, b); });
+}
+
+// Each 32-bit lane holds two 16-bit integers. Gives the dot product of each pair.
+PYIG_INLINE Vec<uint32_t> dot_pairs(Ints a, Ints b) {
+  using Out = Vec<uint32_t>;
+#if defined(__AVX512F__)
+  return Out(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Out(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__)
+  return Out(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return Out(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+#else
+  return Out((a >> 16) * (b >> 16)) + Out((Ints(Out(a) << 16) >> 16) * (Ints(Out(b) << 16) >> 16));
+#endif
+}
+
+// One bit for each lane where a <= b.
+template <class V>
+PYIG_INLINE unsigned at_most(V a, V b) {
+  using T = Element<V>;
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>) return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
+  if constexpr (std::is_same_v<T, double>) return _mm512_cmp_pd_mask(a, b, _CMP_LE_OQ);
+  if constexpr (std::is_same_v<T, uint32_t>) return _mm512_cmple_epu32_mask(__m512i(a), __m512i(b));
+#elif defined(__AVX2__)
+  return sizeof(T) == 4 ? _mm256_movemask_ps(__m256(a <= b)) : _mm256_movemask_pd(__m256d(a <= b));
+#elif defined(__SSE2__)
+  return sizeof(T) == 4 ? _mm_movemask_ps(__m128(a <= b)) : _mm_movemask_pd(__m128d(a <= b));
+#else
+  unsigned mask = 0;
+  for (int i = 0; i < kLanes<T>; i++) mask |= unsigned(a[i] <= b[i]) << i;
+  return mask;
+#endif
+}
+
+// One bit for each lane that is not zero.
+template <class V>
+PYIG_INLINE unsigned nonzero(V v) {
+  return ~(at_most(v, V{}) & at_most(V{}, v)) & ((1u << kLanes<Element<V>>)-1);
+}
+
+// Writes the lanes chosen by `mask` side by side, and returns how many. May write a whole vector.
+PYIG_INLINE int compress(int32_t* out, Ints v, unsigned mask) {
+#if defined(__AVX512F__)
+  store(out, Ints(_mm512_maskz_compress_epi32(mask, __m512i(v))));
+  return __builtin_popcount(mask);
+#elif defined(__AVX2__)
+  static constexpr auto kOrders = [] {
+    std::array<uint64_t, 256> orders{};
+    for (unsigned chosen = 0; chosen < 256; chosen++)
+      for (int lane = 7; lane >= 0; lane--)
+        if (chosen >> lane & 1) orders[chosen] = orders[chosen] << 8 | lane;
+    return orders;
+  }();
+  store(out, Ints(_mm256_permutevar8x32_epi32(__m256i(v), _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kOrders[mask])))));
+  return __builtin_popcount(mask);
+#else
+  int n = 0;
+  for (int i = 0; i < kInts; i++) out[n] = v[i], n += mask >> i & 1;
+  return n;
+#endif
+}
+
+// Interleaves the low (Half = 0) or the high (Half = 1) lanes of two vectors.
+template <int Half, class V, int... I>
+PYIG_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
+  constexpr int n = sizeof...(I);
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (I % 2 * n + I / 2 + Half * n / 2)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){(I % 2 * n + I / 2 + Half * n / 2)...});
+#endif
+}
+
+// Transposes a square of kLanes<T> vectors.
+template <class T>
+PYIG_INLINE void transpose(Vec<T>* v) {
+  constexpr int n = kLanes<T>;
+  constexpr auto lanes = std::make_integer_sequence<int, n>{};
+  PYIG_UNROLL for (int round = 0; round < __builtin_ctz(n); round++) {
+    Vec<T> next[n];
+    PYIG_UNROLL for (int i = 0; i < n / 2; i++) {
+      next[2 * i] = zip<0>(v[i], v[i + n / 2], lanes);
+      next[2 * i + 1] = zip<1>(v[i], v[i + n / 2], lanes);
+    }
+    PYIG_UNROLL for (int i = 0; i < n; i++) v[i] = next[i];
+  }
+}
+
+// Calls f<min(n, Most)>(), so that a loop over that many vectors lives in registers.
+template <int Most, class F>
+PYIG_INLINE void with_count(int64_t n, F&& f) {
+  if constexpr (Most > 1)
+    if (n < Most) return with_count<Most - 1>(n, f);
+  f.template operator()<Most>();
+}
+
+template <class F>
+PYIG_INLINE auto with_flag(bool flag, F&& f) {
+  return flag ? f(std::true_type{}) : f(std::false_type{});
+}
+
+}  // namespace pyig
