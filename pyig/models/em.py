@@ -1,0 +1,91 @@
+"""The EM loop, in batch and online form."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+import torch
+
+from pyig.models.chain import Chain, Evidence
+from pyig.models.ranks import Ranks
+from pyig.models.rows import Batch, Rows
+from pyig.models.rule import Rule, reseed
+
+_DECAY = 0.6
+_MOST_RESEEDS = 5  # a component that keeps dying is left so: the data has no use for it
+
+
+@dataclass(frozen=True)
+class Average:
+    """Online EM's running mean of the evidence per row."""
+
+    evidence: Evidence
+    seen: float  # rows so far
+    full: float  # rows in a full batch
+    noise: float  # the sum of the rows' squared shares: the mean is as good as 1 / noise rows
+
+    def include(self, evidence: Evidence, n: float, step_size: float | None) -> "Average":
+        seen, full = self.seen + n, max(self.full, n)
+        step = (step_size or (seen / full) ** -_DECAY) * n / full  # a short batch counts for its size
+        mean = self.evidence * (1 - step) + evidence * (step / n)
+        return Average(mean, seen, full, (1 - step) ** 2 * self.noise + step**2 / n)
+
+
+@dataclass
+class Fit:
+    """A chain on its way to the maximum. Each kind of pass yields the objective per row, before its updates."""
+
+    chain: Chain
+    rule: Rule
+    average: Average | None = None
+    reseeded: bool = False  # in the last update, so that the objective may have fallen
+
+    def batch_passes(self, rows: Rows, ranks: Ranks, most: int) -> Iterator[float]:
+        log_prior, reseeds = self.rule.log_prior(self.chain), 0
+        for index in range(most):
+            evidence = self.expect(rows.batches(self.chain.batch_rows()), rows, ranks)
+            objective = float((evidence.log_likelihood + log_prior) / evidence.weight)
+            split = reseeds < _MOST_RESEEDS and index + 2 < most and reseed(evidence, self.chain.rectified, index)
+            self.reseeded = bool(split)
+            reseeds += self.reseeded
+            self.chain, log_prior = self.rule.maximize(split or evidence, self.chain)
+            yield objective
+
+    def online_passes(
+        self, rows: Rows, ranks: Ranks, most: int, step_size: float | None, rng: np.random.Generator
+    ) -> Iterator[float]:
+        size = max(1024, 16 * max(map(len, self.chain.means)))
+        nothing = Batch([torch.empty(0, D, device=rows.device) for D in rows.widths], None)
+        for _ in range(most):
+            batches, total, weight = rows.mixed_batches(size, rng), 0.0, 0.0
+            # A rank whose shard has run out goes on with empty batches.
+            while True:
+                batch = next(batches, None)
+                if not any(ranks.gather(batch is not None)):
+                    break
+                evidence = self.expect([batch or nothing], rows, ranks)
+                total, weight = total + float(evidence.log_likelihood), weight + float(evidence.weight)
+                self.online_step(evidence, step_size)
+            yield total / weight
+
+    def expect(self, batches: Iterable[Batch], rows: Rows, ranks: Ranks) -> Evidence:
+        with ranks.failing_together(), rows.explained(self.chain.rectified):
+            evidence = reduce(add, (self.chain.expect(*batch) for batch in batches))
+            if not evidence.log_likelihood.isfinite():  # how a GPU reports a bad value, once a pass
+                raise ValueError("The log-likelihood of X is not finite.")
+        return ranks.merge(evidence)
+
+    def online_step(self, evidence: Evidence, step_size: float | None) -> None:
+        n = float(evidence.weight)
+        if n == 0:
+            return
+        if self.average is None:
+            average = Average(evidence * (1 / n), n, n, 1 / n)
+        else:
+            average = self.average.include(evidence, n, step_size)
+        held = average.evidence * (1 / average.noise)
+        split = reseed(held, self.chain.rectified, int(average.seen))
+        self.chain, _ = self.rule.maximize(split or held, self.chain)
+        self.average = replace(average, evidence=split * average.noise) if split else average
