@@ -10,6 +10,7 @@ _HOMES = {
     "RectifiedMixture": "pyig.models",
     "Atlas": "pyig.atlas",
     "fit": "pyig.atlas",
+    "layers": "pyig.network.listing",
     "load": "pyig.atlas",
 }
 _MODULES = ("ops", "reference")

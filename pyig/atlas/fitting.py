@@ -61,6 +61,7 @@ def fit(
     weights: str | os.PathLike[str] | None = None,
     device: str | torch.device = "cpu",
     checkpoint: str | os.PathLike[str] | None = None,
+    announce: bool = True,
 ) -> Atlas:
     """Cluster a network's layers into words, and gather how these follow one another in the data.
 
@@ -79,6 +80,7 @@ def fit(
         weights: For a model given by name: a file with its state_dict.
         device: For a model given by name: where it runs.
         checkpoint: A file to keep progress in. The same call then resumes an interrupted fit. It stays afterwards.
+        announce: Whether to print the accuracy at the end, and warn of skipped files. `print(atlas)` shows both.
 
     Under `torchrun` every process must make this call. Each takes a share of the data, and all get the whole atlas.
     """
@@ -127,7 +129,7 @@ def fit(
     subject = Subject(origin, loaded.model, data, reader.transform)
     subject.source = source
     fitted = Fitted(survey.tables(), vocabulary, subject)
-    if team()[0] == 0:
+    if announce and team()[0] == 0:
         print(f"pyig: {summary.headline(fitted.tables)}", file=sys.stderr)
         for note in summary.notes(fitted)[len(notes) :]:
             warnings.warn(note, stacklevel=2)

@@ -1,4 +1,4 @@
-"""The model and the data that an atlas describes. An atlas may have them at hand, know where they were, or lack them."""
+"""The model and the data that an atlas describes. It may have them at hand, know where they were, or lack them."""
 
 import itertools
 import os

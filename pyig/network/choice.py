@@ -28,7 +28,7 @@ def named_layers(trace: Trace, names: Sequence[str]) -> list[Layer]:
 def default_layers(model: nn.Module, trace: Trace, example: Tensor) -> list[Layer]:
     """The ends of the last five spatial stages, blocks spread over a transformer, or an MLP's hidden layers."""
     maps = [call for call in trace.calls if not call.layer.dense]
-    weighted = [call for call in trace.calls if _has_weights(call)]
+    weighted = [call for call in trace.calls if call.weighted]
     if any(not call.layer.dense for call in weighted):
         first = min(call.start for call in weighted)
         chosen = _spatial([call for call in maps if call.index >= first])
@@ -41,12 +41,6 @@ def default_layers(model: nn.Module, trace: Trace, example: Tensor) -> list[Laye
     if not chosen:
         raise ValueError("The model has no hidden layer that is a module. Name the layers to model with `layers`.")
     return [call.layer for call in chosen]
-
-
-def _has_weights(call: Call) -> bool:
-    return any(weight is not None and weight.ndim > 1 for weight in call.module._parameters.values()) and (
-        call.start == call.index or hasattr(call.module, "weight")
-    )
 
 
 def _spatial(maps: list[Call]) -> list[Call]:
@@ -111,7 +105,7 @@ def _repeated_blocks(maps: list[Call]) -> list[Call]:
 
 def _between_weights(calls: Sequence[Call]) -> list[Call]:
     """What each linear or convolutional module hands to the next one, after its normalisation and activation."""
-    starts = [call.start for call in calls if _has_weights(call)]
+    starts = [call.start for call in calls if call.weighted]
     spans = [[call for call in calls if low <= call.index < high] for low, high in pairwise([*starts, math.inf])]
     return _named_well(calls, [span[-1] for span in spans if span])
 

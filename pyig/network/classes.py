@@ -141,8 +141,8 @@ def label(source: Source, n_classes: int, given: ClassNames | None, configured: 
     if isinstance(source, Folder) and classes != (by_number := sorted(classes, key=_numbers_by_value)):
         one, other = next(pair for pair in zip(classes, by_number, strict=True) if pair[0] != pair[1])
         raise ValueError(
-            f"The folders do not tell the order of the classes: ImageFolder puts '{one}' before '{other}', and counting "
-            "does the opposite. Give the class names in the order of the model's outputs (class_names, --class-names)."
+            f"The folders do not tell the order of the classes: ImageFolder puts '{one}' before '{other}', but "
+            "counting does not. Give the class names in the order of the outputs (class_names, --class-names)."
         )
     return Labelling(tuple(classes), None)
 

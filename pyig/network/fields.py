@@ -19,7 +19,7 @@ from pyig.network.network import Network
 
 # Added to the input's side. Multiples of the usual strides, so that the growth of a map gives its stride exactly.
 _GROWTH = (384, 1152, 4224)
-_PROBE_PIXELS = 1 << 19  # in one batch
+_PROBE_PIXELS = 1 << 17  # in one batch
 
 
 class _Span(NamedTuple):
@@ -56,38 +56,30 @@ class _Probe:
 
     def __init__(self, network: Network, look: Look, axis: int, source: str | None) -> None:
         self.network, self.look, self.axis, self.source = network, look, axis, source
+        self.whole: set[str] = set()
         self.native = network.layers[source].grid[axis] if source else look.extent[axis]
 
     def spans(self, layers: list[str]) -> dict[str, _Span]:
         """The spans of those layers that do not see the whole source."""
         found: dict[str, _Span] = {}
-        for size in self._sizes(layers):
-            pending = [name for name in layers if name not in found]
-            if not pending:
-                break
-            found |= self._spans_at(size, pending)
-        pending = [name for name in layers if name not in found]
-        return found | self._spans_at(self.look.extent, pending) if pending else found
-
-    def _sizes(self, layers: list[str]) -> Iterator[Pair]:
-        # The grid of tokens is told from the input's shape, and their position codes fit one size.
+        pending = list(layers)
         involved = [self.network.layers[name] for name in [*layers, self.source] if name]
-        if not self.look.axes or any(layer.layout == "tokens" for layer in involved):
-            return
+        # The grid of tokens is told from the input's shape, and their position codes fit one size.
+        resizable = self.look.axes and all(layer.layout != "tokens" for layer in involved)
         across = self.look.extent[1 - self.axis]
         thin = -(-across // min(layer.grid[1 - self.axis] for layer in involved))
+        widths = list(dict.fromkeys((thin, min(2 * thin, across), across))) if resizable else []
         for growth in _GROWTH:
-            length = self.look.extent[self.axis] + growth
-            for width in dict.fromkeys((thin, min(2 * thin, across), across)):
-                size = (length, width) if self.axis == 0 else (width, length)
+            while widths and pending:
+                length = self.look.extent[self.axis] + growth
                 try:
-                    self._hits(size, layers, [0])
+                    found |= self._spans_at((length, widths[0]) if self.axis == 0 else (widths[0], length), pending)
                 except Exception:  # models refuse other sizes with errors of every type
+                    widths.pop(0)
                     continue
-                yield size
+                pending = [name for name in pending if name not in found and name not in self.whole]
                 break
-            else:
-                return
+        return found | self._spans_at(self.look.extent, pending) if pending and not widths else found
 
     def _spans_at(self, size: Pair, layers: list[str]) -> dict[str, _Span]:
         length, hits = self._hits(size, layers, [0])
@@ -97,6 +89,15 @@ class _Probe:
             ratio = length / hit.shape[1] if size == self.look.extent else (length - self.native) / (more or math.inf)
             if ratio >= 1 and not hit[0, 0] and not hit[0, -1]:
                 strides[name] = round(ratio)
+        if not strides:
+            return {}
+        # Windowed attention has no field that moves along with its position, and so counts as seeing everything.
+        steps = sorted(set(strides.values()))
+        moved = self._hits(size, list(strides), steps)[1]
+        for name, stride in list(strides.items()):
+            if not torch.equal(moved[name][steps.index(stride)], hits[name][0].roll(1)):
+                del strides[name]
+                self.whole.add(name)
         if not strides:
             return {}
         shifts = range(-(max(strides.values()) // 2), (max(strides.values()) + 1) // 2)

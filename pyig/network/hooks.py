@@ -41,8 +41,8 @@ def placed(inputs: Tensor, model: nn.Module) -> Tensor:
 
 
 @contextmanager
-def evaluating(model: nn.Module, grad: bool = False) -> Iterator[ExitStack]:
-    """Put a model in eval mode, uncompiled and on one device. Hooks entered on the stack go with the block."""
+def evaluating(model: nn.Module) -> Iterator[ExitStack]:
+    """Put a model in eval mode, uncompiled, on one device and without gradients. The stack is for hooks."""
     with ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, nn.DataParallel):  # its replicas would each run the hooks on part of a batch
@@ -54,7 +54,7 @@ def evaluating(model: nn.Module, grad: bool = False) -> Iterator[ExitStack]:
         if "torch._dynamo" in sys.modules:  # importing it takes seconds, and without it nothing is compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(torch.no_grad())
         yield stack
 
 

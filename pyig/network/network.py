@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -101,6 +102,7 @@ class Network:
             # A copy, because an in-place ReLU or += may follow.
             rows = layer.view(tensor, extent).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             if grad and not rows.requires_grad:
+                torch.set_grad_enabled(True)
                 rows.requires_grad_()
             if layer.name in edit:
                 rows = edit[layer.name](rows)
@@ -113,15 +115,14 @@ class Network:
             return None
 
         output = None
-        with hooks.evaluating(self.model, grad) as stack:
+        # The autograd graph starts at the lowest map that is kept, so the wide layers under it hold no memory.
+        with hooks.evaluating(self.model) as stack:
             for name in keep | set(edit):
                 layer = self.layers[name]
                 hook = partial(visit, layer, itertools.count())
                 stack.enter_context(self._modules[layer.module].register_forward_hook(hook))
-            try:
+            with suppress(_Enough):
                 output = self.model(hooks.placed(inputs, self.model))
-            except _Enough:
-                pass
         if missing := keep - set(maps):
             raise ValueError(
                 f"The network did not call '{min(missing)}' for these inputs. Choose layers that it always runs."

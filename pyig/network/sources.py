@@ -255,7 +255,7 @@ def open_source(data: Any, reader: Reader) -> Source:
     if isinstance(data, Iterable) and not isinstance(data, Mapping):
         return Stream(data)
     raise TypeError(
-        f"The data must be a folder, a Dataset, a DataLoader, a tensor or (inputs, labels), not a {type(data).__name__}."
+        f"The data must be a folder, Dataset, DataLoader, tensor or (inputs, labels), not a {type(data).__name__}."
     )
 
 

@@ -27,7 +27,8 @@ class Call(NamedTuple):
     start: int
     module: nn.Module
     layer: Layer
-    checksum: tuple[int, float]  # the same for calls that pass their input on, rearranged or not
+    weighted: bool  # whether the module multiplies by weights of its own
+    checksum: tuple[int, ...]  # the same for calls that pass their input on, rearranged or not
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class _Output(NamedTuple):
     name: str
     start: int
     shape: tuple[int, ...]
-    checksum: tuple[int, float]
+    weighted: bool
+    checksum: tuple[int, ...]
 
 
 class _Squashing(TorchFunctionMode):
@@ -82,9 +84,12 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
         tensor = hooks.first_tensor(output)
         if tensor is None or not tensor.is_floating_point() or tensor.is_nested:
             tensor = torch.empty(0)
+        start = starts.pop()
+        weighted = _has_weights(module, start == len(outputs))
+        depth = weighted + (outputs[-1].checksum[0] if outputs else 0)  # a residual block may add exactly nothing
         # A sum of bit patterns is exact, so it does not depend on the order of the values.
-        checksum = tensor.numel(), float(tensor.float().view(torch.int32).sum())
-        outputs.append(_Output(name, starts.pop(), tuple(tensor.shape), checksum))
+        checksum = depth, tensor.numel(), int(tensor.float().view(torch.int32).sum())
+        outputs.append(_Output(name, start, tuple(tensor.shape), weighted, checksum))
 
     with hooks.evaluating(model) as stack, _Squashing() as squashing:
         for name, module in modules.items():
@@ -107,6 +112,11 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
     return Trace(calls, others, axes, max(scores.shape[1], 2), head, widest)
 
 
+def _has_weights(module: nn.Module, calls_no_other: bool) -> bool:
+    matrices = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+    return isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d) or (calls_no_other and matrices)
+
+
 def _input_axes(shape: tuple[int, ...], outputs: list[_Output], modules: dict[str, nn.Module]) -> tuple[int, ...]:
     ranks = {len(output.shape) for output in outputs}
     if len(shape) == 3:
@@ -126,7 +136,7 @@ def _calls(outputs: list[_Output], modules: dict[str, nn.Module], extent: Pair |
     seen: Counter[str] = Counter()
     channels: dict[int, tuple[int, int]] = {}  # by rank: the channel axis and width of the last module that says so
     grid = None
-    for index, (name, start, shape, checksum) in enumerate(outputs):
+    for index, (name, start, shape, weighted, checksum) in enumerate(outputs):
         module, call = modules[name], seen[name]
         seen[name] += 1
         if not 2 <= len(shape) <= 4 or shape[0] != _BATCH:
@@ -144,7 +154,7 @@ def _calls(outputs: list[_Output], modules: dict[str, nn.Module], extent: Pair |
             layout, cells, prefix = "tokens", patches, rest[0] - math.prod(patches)
         full_name = name if totals[name] == 1 else f"{name}#{call + 1}"
         layer = Layer(full_name, name, call, layout, (cells[0], cells[1]), shape[axis], prefix)
-        yield Call(index, start, module, layer, checksum)
+        yield Call(index, start, module, layer, weighted, checksum)
 
 
 def _channel_axis(module: nn.Module, shape: tuple[int, ...]) -> int:

@@ -53,7 +53,7 @@ class Recipe:
             raise ValueError(f"{self.name} needs {_PACKAGES[library]}: pip install 'inference-graphs[models]'.")
         builders = {"timm": _timm, "torchvision": _torchvision, "hf": _transformers}
         with torch.random.fork_rng([]):
-            loaded = _from_file(self.name) if self.runs_a_file else builders[library](name, weights)
+            loaded = _from_file(self.name) if self.runs_a_file else builders[library](name, weights is None)
             if weights is not None:
                 _load_strictly(loaded.model, weights, f"{self.weights} does not fit {self.name}")
         loaded.model.to(device).eval()
@@ -104,17 +104,15 @@ def _processor(name: str) -> Transform:
     return lambda picture: processor(images=picture, return_tensors="pt")["pixel_values"][0]
 
 
-def _timm(name: str, weights: Weights | None) -> Loaded:
+def _timm(name: str, pretrained: bool) -> Loaded:
     import timm
 
     if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")) and not timm.is_model(name):
         raise ValueError(f"timm has no model '{name}'. The nearest names are {nearest(name, timm.list_models())}.")
-    if weights is None:
-        return configured(timm.create_model(name, pretrained=True))
-    return configured(timm.create_model(name, num_classes=_head_size(weights)))
+    return configured(timm.create_model(name, pretrained=pretrained))
 
 
-def _torchvision(name: str, weights: Weights | None) -> Loaded:
+def _torchvision(name: str, pretrained: bool) -> Loaded:
     from torchvision import models
 
     architecture, _, tag = name.partition(".")
@@ -124,19 +122,15 @@ def _torchvision(name: str, weights: Weights | None) -> Loaded:
     if (tag := tag.upper() or "DEFAULT") not in versions:
         raise ValueError(f"torchvision's {architecture} has no weights '{tag}', only {', '.join(versions)}.")
     published = versions[tag]
-    if weights is None:
-        model = models.get_model(architecture, weights=published)
-    else:
-        model = models.get_model(architecture, num_classes=_head_size(weights))
+    model = models.get_model(architecture, weights=published if pretrained else None)
     return Loaded(model, published.transforms(), tuple(published.meta["categories"]))
 
 
-def _transformers(name: str, weights: Weights | None) -> Loaded:
+def _transformers(name: str, pretrained: bool) -> Loaded:
     from transformers import AutoConfig, AutoModelForImageClassification
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if weights is not None:
-        config.num_labels = _head_size(weights)  # a new number also resets the names
+    if not pretrained:
         return configured(AutoModelForImageClassification.from_config(config, trust_remote_code=False))
     model, report = AutoModelForImageClassification.from_pretrained(
         name, config=config, trust_remote_code=False, output_loading_info=True
@@ -182,14 +176,16 @@ def _read_weights(path: Path) -> Weights:
     return {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
 
 
-def _head_size(weights: Weights) -> int:
-    """The outputs of the last matrix. Safetensors sorts its names, so the usual names of a head come first."""
-    matrices = {name: len(tensor) for name, tensor in weights.items() if tensor.ndim >= 2 and name.endswith("weight")}
-    heads = [name for name in matrices if {"fc", "head", "heads", "classifier"} & set(name.split(".")[:2])]
-    heads = [name for name in heads if "pre_logits" not in name] or list(matrices)
-    if not heads:
-        raise ValueError("The weights hold no linear or convolutional layer.")
-    return matrices[heads[-1]]
+def _resize_head(model: nn.Module, weights: Weights) -> None:
+    """Give the last layer, and any auxiliary head like it, as many outputs as the weights have."""
+    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+    widths = {name: len(layer.weight) for name, layer in layers.items()}
+    for name, layer in layers.items():
+        weight = weights.get(f"{name}.weight", layer.weight)
+        if widths[name] == [*widths.values()][-1] != len(weight) and weight.shape[1:] == layer.weight.shape[1:]:
+            layer.weight = nn.Parameter(layer.weight.new_empty(weight.shape))
+            layer.bias = None if layer.bias is None else nn.Parameter(layer.bias.new_empty(len(weight)))
+            setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(weight))
 
 
 def _load_strictly(model: nn.Module, weights: Weights, complaint: str) -> None:
@@ -198,6 +194,8 @@ def _load_strictly(model: nn.Module, weights: Weights, complaint: str) -> None:
     for prefix in ("module.", "model.", "net."):  # left by DataParallel, or by a training framework
         if not own.keys() & weights.keys() and all(name.startswith(prefix) for name in weights):
             weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+    _resize_head(model, weights)
+    own = model.state_dict()
     faults = {
         "missing": [name for name in own if name not in weights and not name.endswith("num_batches_tracked")],
         "unexpected": [name for name in weights if name not in own],
