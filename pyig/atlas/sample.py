@@ -19,6 +19,7 @@ _ROWS_A_WORD = 100
 _VALUES = 1 << 25  # a layer: 128 MB
 _FEWEST_INPUTS = 512
 _INPUTS_A_CLASS = 4
+_TOLERANCE = 1e-4  # nats a unit and pass; by then few rows still change their word
 
 
 class Sample(NamedTuple):
@@ -102,7 +103,7 @@ def fit_vocabulary(
             continue
         rows = sample.rows[layer.name].to(device)
         estimator = RectifiedMixture if families[layer.name] == "rectified" else GaussianMixture
-        mixture = estimator(count, random_state=seed).fit(rows.flatten(0, 1))
+        mixture = estimator(count, tol=_TOLERANCE * layer.units, random_state=seed).fit(rows.flatten(0, 1))
         if discriminative:
             from pyig.models.discriminative import train_dictionary
 
@@ -111,7 +112,8 @@ def fit_vocabulary(
         done(1)
     hmm = None
     if dense:
-        hmm = LayerHMM(list(dense.values()), family=[families[name] for name in dense], random_state=seed)
+        tol = _TOLERANCE * sum(layer.units for layer in n_words if layer.dense)
+        hmm = LayerHMM(list(dense.values()), family=[families[name] for name in dense], tol=tol, random_state=seed)
         hmm.fit([sample.rows[name][:, 0].to(device) for name in dense])
         done(len(dense))
     return Vocabulary(dictionaries, hmm, tuple(dense))
