@@ -48,7 +48,6 @@ def image_graph(
     _check_options(n, rank)
     run = fitted.network.run(example[None], fitted.layer_names, grad=rank == "effect")
     reading = fitted.read_run(run)
-    probabilities = reading.logits[0].softmax(0)
     predicted = int(reading.logits[0].argmax())
     index, rival = _classes(tables, predicted if target is None else target, versus)
     counts = image_counts(tables, reading.words, index)
@@ -60,9 +59,8 @@ def image_graph(
     top, nodes, edges = assemble(tables, chosen, counts, index, reading.words)
     image = Explained(
         as_picture(tables, tables.look.picture(example)),
-        tables.class_names[predicted],
-        float(probabilities[predicted]),
-        float(probabilities[index]),
+        predicted,
+        float(reading.logits[0].softmax(0)[index]),
         int(tables.class_sizes[index]),
         unusualness(tables, reading.log_likelihood),
     )

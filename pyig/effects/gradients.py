@@ -8,6 +8,7 @@ from torch import Tensor
 from pyig.effects.choice import Choice, best
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def choose_by_effect(
     logits: Tensor, maps: Mapping[str, Tensor], words: Mapping[str, Tensor], target: int, versus: int | None, n: int

@@ -73,8 +73,7 @@ class Explained:
     """The one input of an image graph."""
 
     picture: Picture = _pixels()
-    predicted_name: str
-    predicted_probability: float
+    predicted: int
     probability: float  # of the graph's class
     n_class_images: int  # the atlas's images that were predicted as the graph's class
     unusualness: dict[str, float]  # per layer, the share of the atlas's images that are likelier

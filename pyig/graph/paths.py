@@ -73,9 +73,9 @@ def cluster_map(tables: Tables) -> ClusterMap:
     above = classes = tables.class_sizes.nonzero()[:, 0].tolist()
     for layer, link in reversed(dense_layers(tables)):
         onward = _onward(link)
-        # A cluster goes near where most of its members go.
-        pull = onward[:, above] ** 2
-        places = pull @ torch.arange(len(above), dtype=pull.dtype) / pull.sum(1)
+        # A cluster lies by the one that most of its members go to, on the side where the others go.
+        pull = onward[:, above]
+        places = pull.argmax(1) + pull @ torch.arange(len(above), dtype=pull.dtype) / len(above)
         above = sorted(link.counts.sum(0).nonzero()[:, 0].tolist(), key=places.tolist().__getitem__)
         clusters = {layer.name: [_cluster(tables, layer, state) for state in above], **clusters}
         transitions += [
@@ -130,7 +130,7 @@ def _sentence(
         junction = junctions[depth]
         mix = next(found.classes for found in junction.clusters if found.state == junction.state)
         makeup = f"{mix[0][1]:.0%} “{mix[0][0]}”" if mix else "no members"
-        return f"cluster {junction.state} of {layers[depth]} ({makeup})"
+        return f"cluster #{junction.state} of {layers[depth]} ({makeup})"
 
     opening = f"This {truth} is taken for {answer}, and the flawed decision is"
     if flawed == INPUT:

@@ -93,12 +93,9 @@ class _Panel:
         if image is None:
             notes.append(f"Class graph by {graph.rank}, from {counted(graph.n_images, 'image')} predicted as it")
         else:
-            notes.append(f"Graph by {graph.rank} of 1 image")
-            if image.predicted_name == graph.class_name:
-                notes.append(f"Predicted, at {percent(image.probability)}")
-            else:
-                notes.append(f"Has {percent(image.probability)}")
-                notes[-1] += f"; predicted: {image.predicted_name}, at {percent(image.predicted_probability)}"
+            verdict = "The predicted class" if image.predicted == graph.target.word else "Not the predicted class"
+            notes.append(f"{verdict}, with probability {percent(image.probability)}")
+            notes.append(f"Graph of this 1 image, by {graph.rank}")
             notes.append(f"The atlas has {counted(image.n_class_images, 'image')} predicted as this class")
         heading = paragraph(graph.class_name, _TITLE_WIDTH, 24, BLUE, bold=True)
         lines = [row for note in notes for row in paragraph(note, _TITLE_WIDTH, 14)]
@@ -184,7 +181,7 @@ def _layer_names(drawing: Drawing, graph: Graph) -> None:
 
 def _legend(drawing: Drawing, graphs: Sequence[Graph], right: float, whole_images: bool) -> None:
     shown = "with the receptive field outlined" if whole_images else "cut to the receptive field or its centre"
-    word = f"Examples from different inputs, {shown}, over the classes in which the word occurs."
+    word = f"Six examples from different inputs, {shown}. Under them: the classes in which it occurs."
     if graphs[0].image is not None:
         word += " Yellow marks it in this input."
     entries = [(text("word", 12, bold=True), word)]

@@ -52,7 +52,7 @@ def draw_path(path: Path) -> Drawing:
         x = depth * _LAYER_PITCH
         _heading(drawing, f"layer{depth}", layer, x + _TO_BRANCH / 2 - 5, -half - 44, _TO_BRANCH + _CLUSTER)
         drawing.node(f"clusters{depth}", text("clusters", 12, GREY), (x, -half - 12))
-        drawing.node(f"branches{depth}", text(f"inside {junction.state}", 12, GREY), (x + _TO_BRANCH, -half - 12))
+        drawing.node(f"branches{depth}", text(f"inside #{junction.state}", 12, GREY), (x + _TO_BRANCH, -half - 12))
         heights = dict(zip((c.state for c in junction.clusters), _spread(len(junction.clusters)), strict=True))
         for cluster in junction.clusters:
             name, own = f"layer{depth}_cluster{cluster.state}", cluster.state == junction.state
@@ -76,9 +76,9 @@ def draw_path(path: Path) -> Drawing:
 
     width = right - left + _END
     key = (
-        "The example's path is in full blue. A cluster shows its mean input, four typical members, its share of the "
-        "data and its classes. A pale box is a sub-cluster: the members of the blue cluster that go on to the same "
-        "next one, with their mean input and their share of that cluster."
+        "The example's path is in full blue. A cluster shows its share of the data, its mean input, four typical "
+        "members and its classes. A pale blue box is a sub-cluster: the members of the blue cluster that go on to the "
+        "same next one, with their mean input and the probability of that step."
     )
     caption = paragraph(path.sentence, width, 18, INK if path.flawed_layer is None else RED)
     caption += [cell("", height=6), *paragraph(key, width, 13, GREY)]
@@ -159,7 +159,7 @@ def _step(drawing: Drawing, tail: tuple[str, Point], head: tuple[str, Point], ow
 def _cluster(drawing: Drawing, cluster: Cluster, own: bool) -> str:
     ink = "white" if own else INK
     members = tiles.montage([tiles.tile(member, _MEMBER) for member in cluster.members], 2, 2, _MEMBER, 2)
-    heading = cell(text(str(cluster.state), 14, ink, bold=True), _MEAN, 20)
+    heading = cell(text(f"#{cluster.state}", 14, ink, bold=True), _MEAN, 20)
     heading += cell(text(percent(cluster.share), 12, ink), _CLUSTER - _MEAN, 20, "RIGHT")
     mean = drawing.picture(tiles.tile(cluster.mean, _MEAN), _MEAN, _MEAN)
     rows = [
@@ -183,6 +183,6 @@ def _branch(drawing: Drawing, branch: Branch, own: bool) -> str:
 def _small_cluster(drawing: Drawing, cluster: Cluster) -> str:
     lines = [
         cell(text(" " + class_mix(cluster.classes[:1], _SMALL_TEXT - 4, 13), 13), _SMALL_TEXT, 18),
-        cell(text(f" {cluster.state} · {percent(cluster.share)}", 12, GREY), _SMALL_TEXT, 18),
+        cell(text(f" #{cluster.state} · {percent(cluster.share)}", 12, GREY), _SMALL_TEXT, 18),
     ]
     return drawing.picture(tiles.tile(cluster.mean, _SMALL), _SMALL, _SMALL) + f"<TD>{table(lines)}</TD>"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 
 from pyig.graph.parts import Box, Example, Picture
 from pyig.render.labels import BLUE, GREEN, GREY, INK, PAPER, RED, RULE
@@ -46,13 +46,10 @@ def example(shown: Example, side: int, whole: bool) -> Image.Image:
 def marked(picture: Picture, occurrences: np.ndarray, side: int) -> Image.Image:
     """Dim an input, but for the cells of the layer's grid where a word occurs, and outline those."""
     image = _cut(picture, _WHOLE, side)
-    mask = np.asarray(Image.fromarray(occurrences).resize(image.size, Image.Resampling.NEAREST))
-    framed = np.pad(mask, 1)
-    inner = framed[:-2, 1:-1] & framed[2:, 1:-1] & framed[1:-1, :-2] & framed[1:-1, 2:]
-    rim = Image.fromarray(mask & ~inner)
-    dimmed = Image.blend(image.convert("L").convert("RGB"), Image.new("RGB", image.size, INK), 0.55)
-    result = Image.composite(image, dimmed, Image.fromarray(mask))
-    result.paste(_MARK, mask=rim)
+    mask = Image.fromarray(occurrences).convert("L").resize(image.size, Image.Resampling.NEAREST)
+    result = Image.blend(image.convert("L").convert("RGB"), Image.new("RGB", image.size, INK), 0.45)
+    result.paste(_MARK, mask=mask.filter(ImageFilter.BoxBlur(2)).point(lambda level: 255 * (level > 0)))
+    result.paste(image, mask=mask)
     return _squared(result, side)
 
 

@@ -1,0 +1,59 @@
+"""The ablation test of class graphs by both ranks, on photos that the atlas never saw.
+
+python bench/ablation.py vgg16.tv_in1k photos/ [held-out.atlas]
+
+The last 30 photos of each class of 100 or more are held out, and the atlas is fitted on the others with default
+settings (or read from the third argument, where it is kept). Each graph is tested on the first 10 of its class's
+held-out photos. Intervals are 95%, over the classes.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import timm
+from torch.utils.data import Subset
+from torchvision import datasets, transforms
+
+import pyig
+from pyig.effects.ablation import margin
+
+HELD_OUT, TESTED = 30, 10
+
+
+def main(name: str, folder: str, kept: str | None = None) -> None:
+    model = timm.create_model(name, pretrained=True)
+    scale = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    transform = transforms.Compose([transforms.Resize(224), transforms.CenterCrop(224), transforms.ToTensor(), scale])
+    photos = datasets.ImageFolder(folder, transform)
+    members = {synset: np.flatnonzero(np.equal(photos.targets, c)) for synset, c in photos.class_to_idx.items()}
+    large = {synset: ids for synset, ids in members.items() if len(ids) >= 100}
+    seen = Subset(photos, [index for ids in large.values() for index in ids[:-HELD_OUT]])
+    if kept and Path(kept).exists():
+        atlas = pyig.load(kept, model, seen)
+    else:
+        atlas = pyig.fit(model, seen)
+        if kept:
+            atlas.save(kept)
+
+    synsets = timm.data.ImageNetInfo().label_names()
+    print(f"{name}: {len(large)} classes, {TESTED} held-out photos each, 3 words a layer")
+    print("| rank | layer | drop | control | drop − control | drop / control | masked |\n" + "|---" * 7 + "|")
+    for rank in ("effect", "likelihood"):
+        tests = [
+            atlas.class_graph(synsets.index(synset), rank=rank)
+            .ablation([photos[index][0] for index in ids[-HELD_OUT:][:TESTED]])
+            .layers
+            for synset, ids in large.items()
+        ]
+        for rows in zip(*tests, strict=True):
+            drops, controls, masked = np.array([(row.drop, row.control, row.masked) for row in rows]).T
+            means = " | ".join(f"{x.mean():.2f} ± {margin(x):.2f}" for x in (drops, controls, drops - controls))
+            ratio = f"{drops.mean() / controls.mean():.1f}" if controls.mean() > 0 else "∞"
+            print(f"| {rank} | {rows[0].layer} | {means} | {ratio} | {masked.mean():.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,0 +1,40 @@
+"""A graph finds the mark that a network cheats by, and the object where there is no mark."""
+
+import pytest
+import torch
+
+from pyig.demo.shapes import MARKED, SIDE, draw_shapes
+from pyig.demo.tour import shapes_atlas
+from pyig.demo.training import share_right
+
+
+@pytest.fixture(scope="module")
+def pictures():
+    """New pictures of the marked class, with the mark."""
+    shapes = draw_shapes(200, (MARKED,), seed=5)
+    return type(shapes)(*(part[shapes.labels == MARKED] for part in shapes))
+
+
+def share_on_mark(atlas, graph, pictures):
+    """Give the shares of the top word's occurrences that lie on the mark and on the shape."""
+    top = graph.nodes[0]
+    words = atlas.words(pictures.images)[top.layer]
+    image, row, column = (words == top.word).nonzero().T
+    assert len(image.unique()) >= 0.25 * len(words)
+    places = (torch.stack([column, row], 1) + 0.5) * SIDE / words.shape[1]
+    to_mark, to_shape = ((places - centres[image]).norm(dim=1) for centres in (pictures.mark_centres, pictures.centres))
+    return float((to_mark < 10).float().mean()), float((to_shape < 14).float().mean())  # they are 24 or more apart
+
+
+def test_the_top_word_lies_on_the_shortcut(pictures):
+    model, atlas = shapes_atlas((MARKED,))
+    assert share_right(model, *draw_shapes(200, (), seed=5)[:2]) < 0.8  # it does need the mark
+    graph = atlas.class_graph(MARKED)
+    assert share_on_mark(atlas, graph, pictures)[0] > 0.9
+    for layer in graph.ablation(pictures.images).layers:
+        assert layer.drop > layer.control + 0.5
+
+
+def test_without_a_shortcut_it_lies_on_the_object(pictures):
+    _, atlas = shapes_atlas(())
+    assert share_on_mark(atlas, atlas.class_graph(MARKED), pictures)[1] > 0.9
