@@ -2,7 +2,7 @@
 
 python bench/graphs.py vgg16.atlas zebra photo.jpg
 
-The atlas must remember its model and its photos, as one from `pyig fit` does.
+The atlas must remember its model and its photos, as one from `pyig fit timm:NAME` does. Else name the model last.
 """
 
 import statistics
@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,15 +28,16 @@ def report(name: str, work: Callable[[], object], repeats: int = 5) -> float:
     return statistics.median(times)
 
 
-def main(stored: str, target: str, photo: str) -> None:
-    atlas = pyig.load(stored)
+def main(stored: str, target: str, photo: str, name: str | None = None) -> None:
+    atlas = pyig.load(stored, name)
     print("| | first | median |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
+
+        def by_likelihood(kind: str) -> None:
+            atlas.class_graph(target, rank="likelihood").save(Path(folder, f"graph.{kind}"))
+
         for kind in ("svg", "pdf", "png"):
-            out = Path(folder, f"graph.{kind}")
-            report(
-                f"class graph by likelihood, to {kind}", lambda: atlas.class_graph(target, rank="likelihood").save(out)
-            )  # noqa: B023
+            report(f"class graph by likelihood, to {kind}", partial(by_likelihood, kind))
         model, example = atlas.fitted.network.model, atlas.fitted.input(photo)
 
         def one_pass() -> None:
@@ -50,6 +52,6 @@ def main(stored: str, target: str, photo: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4:
+    if len(sys.argv) not in (4, 5):
         sys.exit(__doc__)
     main(*sys.argv[1:])

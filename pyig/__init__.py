@@ -8,6 +8,7 @@ _HOMES = {
     "GaussianMixture": "pyig.models",
     "LayerHMM": "pyig.models",
     "RectifiedMixture": "pyig.models",
+    "histogram_accuracy": "pyig.models.discriminative",
     "Atlas": "pyig.atlas",
     "fit": "pyig.atlas",
     "layers": "pyig.network.listing",

@@ -54,7 +54,7 @@ def margin(values: np.ndarray) -> float:
 def ablate(
     network: Network,
     batches: Iterable[Tensor],
-    words_of: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]],
+    words_of: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
     chosen: Mapping[str, list[int]],
     target: int,
     versus: int | None,

@@ -20,17 +20,12 @@ def log_ratios(counts: Tensor, uppers: Sequence[int]) -> Tensor:
 def image_counts(tables: Tables, words: Mapping[str, Tensor], target: int) -> list[Tensor]:
     """Count each link in one image, whose words are (1, H, W), with `target` taken to be its class."""
     maps = {name: found.cpu() for name, found in words.items()} | {OUTPUT: torch.full((1, 1, 1), target)}
-    return [
-        ops.cooccurrence(
-            maps[link.upper],
-            maps[link.lower],
-            *link.counts.shape,
-            link.field.size,
-            link.field.stride,
-            link.field.offset,
-        )
-        for link in tables.links
-    ]
+    counts = []
+    for link in tables.links:
+        (n_upper, n_lower), field = link.counts.shape, link.field
+        pair = maps[link.upper], maps[link.lower]
+        counts.append(ops.cooccurrence(*pair, n_upper, n_lower, field.size, field.stride, field.offset))
+    return counts
 
 
 def choose_by_likelihood(

@@ -13,10 +13,7 @@ ClassMix = tuple[tuple[str, float], ...]  # names with their shares, the commone
 # A picture is (H, W, 3) uint8 for an image, (C, T) float for a signal, and (D,) float for a vector of features.
 Picture = np.ndarray
 
-
-def _pixels() -> Any:
-    """Mark a field that is for drawing alone, and stays out of repr and JSON."""
-    return field(repr=False, metadata={"pixels": True})
+_PIXELS = {"pixels": True}  # marks a field that is for drawing alone, and stays out of JSON
 
 
 class Example(NamedTuple):
@@ -36,7 +33,7 @@ class Node:
     score: float
     frequency: float  # its share of the layer's positions, over all the data
     classes: ClassMix = field(repr=False)
-    examples: tuple[Example, ...] = _pixels()
+    examples: tuple[Example, ...] = field(repr=False, metadata=_PIXELS)
     occurrences: np.ndarray | None = field(default=None, repr=False)  # (H, W) bool, in an image graph
 
 
@@ -72,7 +69,7 @@ class Graph:
 class Explained:
     """The one input of an image graph."""
 
-    picture: Picture = _pixels()
+    picture: Picture = field(repr=False, metadata=_PIXELS)
     predicted: int
     probability: float  # of the graph's class
     n_class_images: int  # the atlas's images that were predicted as the graph's class
@@ -87,8 +84,8 @@ class Cluster:
     state: int
     share: float  # of the data
     classes: ClassMix  # the true ones, where the data had labels
-    mean: Picture | None = _pixels()
-    members: tuple[Picture, ...] = _pixels()
+    mean: Picture | None = field(repr=False, metadata=_PIXELS)
+    members: tuple[Picture, ...] = field(repr=False, metadata=_PIXELS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +95,7 @@ class Branch:
     to: int
     probability: float
     classes: ClassMix
-    mean: Picture | None = _pixels()
+    mean: Picture | None = field(repr=False, metadata=_PIXELS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +109,7 @@ class Junction:
 
 @dataclass(frozen=True, eq=False)
 class Path:
-    """An example's way through the dense layers. `flawed_layer` is None if it was classified rightly or has no label."""
+    """An example's way through the dense layers. `flawed_layer` is None if it is right or has no label."""
 
     layers: list[str]
     states: list[int]
@@ -122,7 +119,7 @@ class Path:
     sentence: str
     junctions: list[Junction] = field(repr=False)
     class_names: dict[int, str] = field(repr=False)  # of the classes that the last junction leads to
-    picture: Picture = _pixels()
+    picture: Picture = field(repr=False, metadata=_PIXELS)
 
 
 class Transition(NamedTuple):

@@ -13,16 +13,16 @@ from pyig.models.mixture import Mixture
 
 _STEPS = 300
 _IMAGES, _POSITIONS = 128, 128  # in a step
-_MIXTURE_RATE, _CLASSIFIER_RATE = 0.02, 0.02
+_MIXTURE_RATE, _CLASSIFIER_RATE = 0.04, 0.02
 _DECAY = 0.01
-_HEAT = 1.0
+_TEMPERATURE = 0.4  # times the root of the units: posteriors saturate, and then pass no gradient
 
 
 def train_dictionary(mixture: Mixture, rows: Tensor, labels: Tensor, random_state: int = 0) -> Mixture:
     """Give a copy of a fitted mixture, trained so that a linear classifier can read the class off its histograms.
 
     `rows` is (B, P, D): P positions of each of B images. The mixture and the classifier descend the classifier's
-    cross-entropy together. An image's histogram is the mean of its positions' posteriors.
+    cross-entropy together. An image's histogram is the mean of its positions' posteriors, softened.
     """
     if rows.ndim != 3 or labels.shape != rows.shape[:1]:
         raise ValueError(f"rows must be (B, P, D) and labels (B,), not {tuple(rows.shape)} and {tuple(labels.shape)}.")
@@ -52,6 +52,8 @@ def _descend(mixture: Mixture, rows: Tensor, targets: Tensor, random: torch.Gene
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
 
+    temperature = _TEMPERATURE * rows.shape[2] ** 0.5
+
     def current() -> tuple[Tensor, Tensor, Tensor]:
         widened = (std * widening.exp()).clamp(min=mixture.min_std)
         return (weight.log() + tilt).log_softmax(0), mean + std * shift, widened
@@ -59,8 +61,8 @@ def _descend(mixture: Mixture, rows: Tensor, targets: Tensor, random: torch.Gene
     for _ in range(_STEPS):
         images = torch.randperm(len(rows), generator=random)[:_IMAGES]
         x = rows[images[:, None], torch.randperm(rows.shape[1], generator=random)[:_POSITIONS]]
-        log_weight, *shape = current()
-        scores = (ops.log_prob(x.flatten(0, 1), *shape, mixture.rectified) + log_weight).float() / _HEAT
+        log_weights, means, stds = current()
+        scores = (ops.log_prob(x.flatten(0, 1), means, stds, mixture.rectified) + log_weights).float() / temperature
         scores = (scores - scores.detach().amax(1, keepdim=True)).clamp(min=-30)  # smaller posteriors are denormal
         histograms = scores.softmax(1).unflatten(0, x.shape[:2]).mean(1)
         standard = (histograms - histograms.mean(0)) / (histograms.var(0) + (0.1 / len(weight)) ** 2).sqrt()
@@ -68,8 +70,8 @@ def _descend(mixture: Mixture, rows: Tensor, targets: Tensor, random: torch.Gene
         functional.cross_entropy(functional.linear(standard, head, bias), targets[images]).backward()
         optimizer.step()
         schedule.step()
-    log_weight, mean, std = (part.detach() for part in current())
-    return log_weight.exp(), mean, std
+    log_weights, means, stds = (part.detach() for part in current())
+    return log_weights.exp(), means, stds
 
 
 def histograms(words: Any, n_words: int) -> np.ndarray:
