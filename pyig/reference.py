@@ -78,7 +78,11 @@ def maximize(
         low, high = torch.full_like(m, LOWEST_GAMMA), torch.full_like(m, 1e9)
         for _ in range(100):  # the objective is concave, so bisect its slope in γ
             g = (low + high) / 2
-            rising = n * (best_tau(g) * m - g) - zeros * hazard(g) + firings * hazard(-g) > 0
+            tau = best_tau(g)
+            # At a free best τ these two are equal, and far from zero the second cancels.
+            far = (tau * m > 8) & (tau * min_std < 1 - 1e-12)
+            pull = torch.where(far, (n + strength - (scatter + spread) * tau**2) / (m * tau), n * (tau * m - g))
+            rising = pull - zeros * hazard(g) + firings * hazard(-g) > 0
             low, high = torch.where(rising, g, low), torch.where(rising, high, g)
         new_mean, new_std = low / best_tau(low), 1 / best_tau(low)
     else:

@@ -106,10 +106,13 @@ struct Objective {
     return {gamma * std, std};
   }
 
+  // NaN for bad statistics, a bad prior or bad parameters: this is how the M-step reports them.
   template <bool Rectified>
   PYIG_INLINE double log_prior(Normal at) const {
     const double tau = 1 / at.std, gamma = at.mean * tau;
-    const double value = strength * logarithm(tau) - 0.5 * spread * tau * tau;
+    const double least = smaller(smaller(smaller(seen.zeros, seen.positives), smaller(seen.scatter, spread)), firings);
+    const bool good = (least >= 0) & (tau > 0) & (std::fabs(count() + seen.mean + seen.scatter + gamma) < kInfinity);
+    const double value = good ? strength * logarithm(tau) - 0.5 * spread * tau * tau : NAN;
     if constexpr (Rectified) return value + firings * Tails(gamma).log_cdf(gamma);
     return value;
   }

@@ -142,7 +142,6 @@ def _maximize(
     current = (0, mean.data_ptr(), std.data_ptr(), K, D, rectified)
     update = (exact, min_std, strength, variance.data_ptr(), rate.data_ptr())
     kernels.maximize(context, describe(*stats), current, update, *(t.data_ptr() for t in out))
-    # The log prior is computed from every new parameter, so one NaN anywhere shows in it.
     if mean.is_cpu and not math.isfinite(out[2].sum() + stats[0].sum()):
         for name, weights in (("stats.count", count), ("prior.variance", variance), ("prior.rate", rate)):
             checks.check_weights(name, weights)
