@@ -3,7 +3,7 @@
 python bench/ablation.py vgg16.tv_in1k photos/ [held-out.atlas]
 
 The last 30 photos of each class of 100 or more are held out, and the atlas is fitted on the others with default
-settings (or read from the third argument, where it is kept). Each graph is tested on the first 10 of its class's
+settings (or read from the third argument, where it is kept). Each graph is tested on the last 10 of its class's
 held-out photos. Intervals are 95%, over the classes.
 """
 
@@ -42,7 +42,7 @@ def main(name: str, folder: str, kept: str | None = None) -> None:
     for rank in ("effect", "likelihood"):
         tests = [
             atlas.class_graph(synsets.index(synset), rank=rank)
-            .ablation([photos[index][0] for index in ids[-HELD_OUT:][:TESTED]])
+            .ablation([photos[index][0] for index in ids[-TESTED:]])
             .layers
             for synset, ids in large.items()
         ]

@@ -225,5 +225,5 @@ def _signed(value: float, digits: int = 2) -> str:
 def _compact(value: float) -> str:
     for limit, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= limit:
-            return f"{value / limit:.1f}{unit}"
-    return f"{value:.1f}"
+            return _compact(value / limit) + unit
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}"

@@ -72,14 +72,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def class_mix(classes: Sequence[tuple[str, float]], width: float, size: float) -> str:
-    """List the commonest classes on one line, as many as fit."""
+    """List the commonest classes on one line, as many as fit, down to 1%."""
     if not classes:
         return ""
     (name, share), *others = classes
     line = f"{shorten(name, width - width_of(': 100%', size), size)}: {percent(share)}"
     for name, share in others:
         room = width - width_of(f"{line}, : {percent(share)}", size)
-        if room < min(width_of(name, size), 5 * size):
+        if share < 0.01 or room < min(width_of(name, size), 5 * size):
             break
         line += f", {shorten(name, room, size)}: {percent(share)}"
     return line
