@@ -1,6 +1,7 @@
 """A fitted atlas's parts together, and the basic questions that need more than one of them."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from pyig.atlas.subject import Subject
 from pyig.atlas.vocabulary import Vocabulary
 from pyig.graph.tables import OUTPUT, Tables
-from pyig.models import LayerHMM
+from pyig.models import LayerHMM, Mixture
 from pyig.network import fields
 from pyig.network.classes import match
 from pyig.network.geometry import Field
@@ -35,7 +36,7 @@ class Fitted:
     subject: Subject
 
     @property
-    def dictionaries(self) -> dict[str, Any]:
+    def dictionaries(self) -> dict[str, Mixture]:
         return self.vocabulary.dictionaries
 
     @property
@@ -68,7 +69,7 @@ class Fitted:
         if shape != self.tables.look.shape:
             raise ValueError(f"{what} must have the atlas's shape {self.tables.look.shape}, not {tuple(shape)}.")
 
-    def words_of(self, maps: dict[str, Tensor]) -> dict[str, Tensor]:
+    def words_of(self, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.vocabulary.read(maps).words
 
     def read_run(self, run: Run) -> Reading:
@@ -96,7 +97,7 @@ class Fitted:
         network, source = self.network, self.subject.source
         members = self.tables.members[target]
         # A loader may shuffle, and other data has other places: there the class must be looked for.
-        if source.repeatable and source.fingerprint() == self.subject.origin.fingerprint:
+        if source.repeatable and source.fingerprint == self.subject.origin.fingerprint:
             ids = members[members >= 0][skip : skip + n].sort().values
             found = [batch.inputs for batch in source.batches([ids] if len(ids) else []) if batch]
         else:
@@ -135,7 +136,8 @@ class Fitted:
         return fields.measure(self.network, self.tables.look, [layer], within)[0]
 
     def counts(self, upper: str) -> Tensor:
-        index = len(self.tables.layers) if upper == OUTPUT and upper not in self.layer_names else self._index(upper)
+        names = self.layer_names
+        index = len(names) if upper in (OUTPUT, "output") and upper not in names else self._index(upper)
         if index == 0:
             raise ValueError(f"'{upper}' is the lowest modelled layer, so no words lie below it.")
         return self.tables.links[index - 1].counts.clone()

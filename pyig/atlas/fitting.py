@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
@@ -19,7 +19,7 @@ from pyig.atlas.atlas import Atlas
 from pyig.atlas.checkpoint import Checkpoint
 from pyig.atlas.fitted import Fitted
 from pyig.atlas.passes import from_all, from_rank, join_team, passing, progress, team
-from pyig.atlas.subject import Origin, Subject, fixed_transform, signature
+from pyig.atlas.subject import Origin, Subject, signature
 from pyig.atlas.survey import Level, Survey
 from pyig.atlas.vocabulary import Vocabulary, clustering_device
 from pyig.network import classes, fields
@@ -27,13 +27,12 @@ from pyig.network.choice import default_layers, named_layers
 from pyig.network.geometry import Field
 from pyig.network.images import Reader, Transform, takes_grey
 from pyig.network.layers import Layer
-from pyig.network.look import Look, find_look
+from pyig.network.look import Look
 from pyig.network.network import Network, Outline, Run
-from pyig.network.sources import Batch, Folder, Source, dataset_transform, open_source
+from pyig.network.preparing import settle
+from pyig.network.sources import Batch, Folder, Source, open_source
 from pyig.network.trace import trace
 from pyig.network.zoo import Recipe, configured
-
-_LOOK_VALUES = 1 << 23  # of the inputs that tell how inputs look
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,7 @@ class _Job:
     network: Network
     source: Source
     labelling: classes.Labelling
-    n_words: dict[Layer, int]
-    family: str
-    discriminative: bool
-    seed: int
+    plan: sample.Plan
 
 
 def fit(
@@ -91,7 +87,7 @@ def fit(
     if not isinstance(model, str) and (weights is not None or device != "cpu"):
         raise ValueError("`weights` and `device` go with a model's name. Load and move a module yourself.")
     recipe = Recipe(model, None if weights is None else os.path.abspath(weights)) if isinstance(model, str) else None
-    loaded = recipe.load(device) if recipe else configured(model)  # type: ignore[arg-type]
+    loaded = recipe.load(device) if recipe else configured(model)
     names = [layers] if isinstance(layers, str) else None if layers is None else list(layers)
     join_team()
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
@@ -104,7 +100,8 @@ def fit(
         network = Network(loaded.model, Outline.of(traced, chosen))
         labelling = classes.label(source, traced.n_classes, class_names, loaded.class_names)
         counts = _word_counts(n_words, chosen, names, source.size, len(source.classes or labelling.names))
-        job = _Job(network, source, labelling, counts, family, training == "discriminative", int(random_state))
+        plan = sample.Plan(counts, family, training == "discriminative", int(random_state))
+        job = _Job(network, source, labelling, plan)
         notes = [labelling.complaint] if labelling.complaint else []
         if clustering_device(network.device) != network.device:
             notes.append(
@@ -112,22 +109,18 @@ def fit(
             )
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        if transform is None and dataset_transform(data):
-            # A Dataset that prepares its inputs in its own way overrules the model's configuration.
-            reader = replace(reader, transform=fixed_transform(data, example.shape, reader.grey))
-        made_by_reader = isinstance(source, Folder) or transform or dataset_transform(data) or recipe
-        look = _look(job, example, traced.axes, reader if made_by_reader and reader.transform else None)
+        look, reader = settle(data, source, example, traced.axes, reader, transform is not None)
         weights_seen = signature(loaded.model)
-        about = repr((counts, labelling, family, training, job.seed, source.fingerprint(), network.batch_size))
+        about = repr((plan, labelling, source.fingerprint, network.batch_size))
         digest = hashlib.sha256(about.encode() + _bytes(weights_seen[0]) + _bytes(example)).hexdigest()
         vocabulary, survey = _gather(job, look, Checkpoint(checkpoint, digest))
-    folder = os.path.abspath(source.root) if isinstance(source, Folder) else None
+    folder = source.where if isinstance(source, Folder) else None
     own = reader.transform is not loaded.transform
     origin = Origin(
-        network.outline, *weights_seen, recipe, own, folder, source.fingerprint(), source.skipped, (*notes,)
+        network.outline, *weights_seen, recipe, own, folder, source.fingerprint, source.skipped, (*notes,), reader.grey
     )
     subject = Subject(origin, loaded.model, data, reader.transform)
-    subject.source = source
+    subject.source, subject.reader = source, reader
     fitted = Fitted(survey.tables(), vocabulary, subject)
     if announce and team()[0] == 0:
         print(f"pyig: {summary.headline(fitted.tables)}", file=sys.stderr)
@@ -154,24 +147,16 @@ def _word_counts(
     counts = list(n_words) if isinstance(n_words, Iterable) else [n_words] * len(names)
     if len(counts) != len(names):
         raise ValueError(f"`n_words` has {len(counts)} numbers for the {len(names)} layers {', '.join(names)}.")
-    if not all(isinstance(count, Integral) and 1 <= count <= sample.MOST_WORDS for count in counts):
+    if not all(isinstance(count, Integral) and 1 <= int(count) <= sample.MOST_WORDS for count in counts):
         raise ValueError(f"`n_words` must be whole numbers from 1 to {sample.MOST_WORDS:,}, not {n_words!r}.")
     return {layer: operator.index(counts[names.index(layer.name)]) for layer in layers}
-
-
-def _look(job: _Job, example: Tensor, axes: tuple[int, ...], reader: Reader | None) -> Look:
-    count = 2 if isinstance(job.source, Folder) else min(max(_LOOK_VALUES // example.numel(), 2), 256)
-    size = job.source.size if job.source.repeatable else min(count, job.source.size)
-    ids = torch.linspace(0, size - 1, count, dtype=torch.float64).long().unique()
-    inputs = torch.cat([example[None], *(batch.inputs for batch in job.source.batches([ids]) if batch)])
-    return find_look(inputs, axes, reader)
 
 
 def _gather(job: _Job, look: Look, checkpoint: Checkpoint) -> tuple[Vocabulary, Survey]:
     """Fit the words and survey the data, or finish doing so."""
     saved = checkpoint.read()
     vocabulary, levels = (saved["vocabulary"], saved["levels"]) if saved else _learn(job, look)
-    survey = Survey(levels, look, job.labelling.names, job.seed)
+    survey = Survey(levels, look, job.labelling.names, job.plan.seed)
     after = saved["after"] if saved else -1
     if saved:
         survey.merge(saved.pop("survey"))
@@ -189,7 +174,7 @@ def _gather(job: _Job, look: Look, checkpoint: Checkpoint) -> tuple[Vocabulary, 
         after = int(batch.ids[-1])
         keep()
     if team()[1] > 1:
-        shard, survey = survey, Survey(levels, look, job.labelling.names, job.seed)
+        shard, survey = survey, Survey(levels, look, job.labelling.names, job.plan.seed)
         for state, skipped in from_all((shard.state(), job.source.skipped)):
             survey.merge(state)
             job.source.skipped |= skipped
@@ -200,23 +185,21 @@ def _learn(job: _Job, look: Look) -> tuple[Vocabulary, list[Level]]:
     """Fit the words on a sample, and measure the fields."""
     source, network = job.source, job.network
     n_classes = len(source.classes or job.labelling.names)
-    ids = sample.choose_inputs(source.size, source.labels, n_classes, job.n_words, sample.seeded(job.seed))
+    ids = sample.choose_inputs(source.size, source.labels, n_classes, job.plan)
     parts = {}
     for batch, run in _runs(job, ids, "Sampling rows"):
         labels = torch.where(batch.labels >= 0, batch.labels, run.logits.argmax(1).cpu())
         first = int(batch.ids[0])
-        parts[first] = sample.take_rows(run.maps, labels, job.n_words, len(ids), sample.seeded(job.seed, first, 1))
+        parts[first] = sample.take_rows(run.maps, labels, job.plan, len(ids), sample.seeded(job.plan.seed, first, 1))
     parts = {first: part for shard in from_all(parts) for first, part in shard.items()}
     if team()[0] > 0:
         return from_rank(0, None)
     rows, device = sample.Sample.join([parts[first] for first in sorted(parts)]), clustering_device(network.device)
-    with progress("Fitting words", len(job.n_words), " layers") as bar:
-        vocabulary = sample.fit_vocabulary(
-            rows, job.n_words, job.family, job.discriminative, job.seed, device, bar.update
-        )
+    with progress("Fitting words", len(job.plan.n_words), " layers") as bar:
+        vocabulary = sample.fit_vocabulary(rows, job.plan, device, bar.update)
     means = sample.word_means(rows, vocabulary, device)
     del rows
-    layers = list(job.n_words)
+    layers = list(job.plan.n_words)
     in_input = fields.measure(network, look, list(network.layers))
     above = [fields.measure(network, look, [upper.name], lower.name)[0] for lower, upper in pairwise(layers)]
     above.append(Field.whole(layers[-1].grid))

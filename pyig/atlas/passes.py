@@ -9,11 +9,9 @@ from torch import Tensor, distributed
 from tqdm.auto import tqdm
 
 from pyig.network.classes import Labelling
-from pyig.network.sources import Batch, Source
+from pyig.network.sources import NOT_AN_IMAGE, Batch, Source
 
 T = TypeVar("T")
-
-_LISTED_FILES = 20
 
 
 def team() -> tuple[int, int]:
@@ -27,7 +25,7 @@ def join_team() -> None:
     """Connect to the other processes, if `torchrun` started several and the program has not done so."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not distributed.is_initialized():
         distributed.init_process_group("gloo")
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
 
 
 def from_rank(rank: int, value: T | None) -> T:
@@ -63,11 +61,12 @@ def passing(
             bar.update(len(ids))
 
 
-def skipped_note(skipped: Mapping[str, str]) -> str | None:
+def skipped_note(skipped: Mapping[str, str], most: int = 20) -> str | None:
     """Lists the files that could not be read."""
     if not skipped:
         return None
-    lines = [f"  {name}: {reason}" for name, reason in sorted(skipped.items())[:_LISTED_FILES]]
-    if len(skipped) > _LISTED_FILES:
-        lines.append(f"  and {len(skipped) - _LISTED_FILES:,} more")
+    listed = sorted(skipped.items(), key=lambda item: (item[1] == NOT_AN_IMAGE, item))
+    lines = [f"  {name}: {reason}" for name, reason in listed[:most]]
+    if len(skipped) > most:
+        lines.append(f"  and {len(skipped) - most:,} more")
     return "\n".join([f"Skipped {len(skipped):,} {'file' if len(skipped) == 1 else 'files'}:", *lines])

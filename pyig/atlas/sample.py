@@ -1,15 +1,19 @@
 """The bounded sample of rows that words are fitted on, and the fitting itself."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from pyig.atlas.vocabulary import Vocabulary
-from pyig.models import GaussianMixture, LayerHMM, RectifiedMixture
+from pyig.models import GaussianMixture, LayerHMM, Mixture, RectifiedMixture
+from pyig.models.discriminative import train_dictionary
 from pyig.network.layers import Layer
 
 MOST_WORDS = 4096
@@ -18,6 +22,7 @@ _ROWS = 50_000  # a layer, unless its words need more
 _ROWS_A_WORD = 100
 _VALUES = 1 << 25  # a layer: 128 MB
 _FEWEST_INPUTS = 512
+_DISCRIMINATIVE_INPUTS = 2048
 _INPUTS_A_CLASS = 4
 _TOLERANCE = 1e-4  # nats a unit and pass; by then few rows still change their word
 
@@ -50,19 +55,29 @@ def default_n_words(layer: Layer, n_inputs: int, n_classes: int) -> int:
     return min(wanted, max(rows // 25, 2), rows)
 
 
-def _row_budget(layer: Layer, n_words: int) -> int:
-    return max(min(max(_ROWS, _ROWS_A_WORD * n_words), _VALUES // layer.units), 10 * n_words)
+@dataclass(frozen=True)
+class Plan:
+    """What is to be fitted."""
+
+    n_words: dict[Layer, int]
+    family: str
+    discriminative: bool
+    seed: int
+
+    def rows(self, layer: Layer, for_em: bool = False) -> int:
+        """How many of a layer's rows are sampled. Discriminative training gains from more than EM needs."""
+        count, room = self.n_words[layer], _VALUES // layer.units
+        wanted = room if self.discriminative and not layer.dense and not for_em else max(_ROWS, _ROWS_A_WORD * count)
+        return max(min(wanted, room), 10 * count)
 
 
-def choose_inputs(
-    size: int, labels: Tensor | None, n_classes: int, n_words: dict[Layer, int], generator: torch.Generator
-) -> Tensor:
+def choose_inputs(size: int, labels: Tensor | None, n_classes: int, plan: Plan) -> Tensor:
     """Ascending places of enough random inputs, with some of every class however rare."""
-    wanted = max(_FEWEST_INPUTS, _INPUTS_A_CLASS * n_classes)
-    for layer, count in n_words.items():
-        rows = _row_budget(layer, count)
+    wanted = max(_DISCRIMINATIVE_INPUTS if plan.discriminative else _FEWEST_INPUTS, _INPUTS_A_CLASS * n_classes)
+    for layer, count in plan.n_words.items():
+        rows = plan.rows(layer)
         wanted = max(wanted, (rows if layer.dense else min(rows, _ROWS_A_WORD * count)) // math.prod(layer.grid))
-    order = torch.randperm(size, generator=generator)
+    order = torch.randperm(size, generator=seeded(plan.seed))
     if labels is not None:
         sorted_labels, by_class = labels[order].sort(stable=True)
         early = torch.zeros(size, dtype=torch.bool)
@@ -71,52 +86,42 @@ def choose_inputs(
     return order[:wanted].sort().values
 
 
-def take_rows(
-    maps: dict[str, Tensor], labels: Tensor, n_words: dict[Layer, int], n_inputs: int, generator: torch.Generator
-) -> Sample:
+def take_rows(maps: dict[str, Tensor], labels: Tensor, plan: Plan, n_inputs: int, generator: torch.Generator) -> Sample:
     """One batch's share of a sample that spans `n_inputs`."""
     rows = {}
-    for layer, count in n_words.items():
+    for layer in plan.n_words:
         positions = maps[layer.name].flatten(1, 2)
         size, available, _ = positions.shape
-        taken = min(math.ceil(_row_budget(layer, count) / n_inputs), available)
+        taken = min(math.ceil(plan.rows(layer) / n_inputs), available)
         picks = torch.rand(size, available, generator=generator).topk(taken).indices.to(positions.device)
         rows[layer.name] = positions[torch.arange(size, device=picks.device)[:, None], picks].cpu()
     return Sample(rows, {name: float(rows.min()) for name, rows in maps.items()}, labels)
 
 
-def fit_vocabulary(
-    sample: Sample,
-    n_words: dict[Layer, int],
-    family: str,
-    discriminative: bool,
-    seed: int,
-    device: torch.device,
-    done: Callable[[int], object],
-) -> Vocabulary:
+def fit_vocabulary(sample: Sample, plan: Plan, device: torch.device, done: Callable[[int], object]) -> Vocabulary:
     """Fit every layer's words on `device`. `done` is told how many more layers are finished."""
-    dictionaries = {}
-    dense = {layer.name: count for layer, count in n_words.items() if layer.dense}
-    families = {layer.name: _family(layer.name, sample, count, family) for layer, count in n_words.items()}
-    for layer, count in n_words.items():
-        if layer.dense:
-            continue
-        rows = sample.rows[layer.name].to(device)
-        estimator = RectifiedMixture if families[layer.name] == "rectified" else GaussianMixture
-        mixture = estimator(count, tol=_TOLERANCE * layer.units, random_state=seed).fit(rows.flatten(0, 1))
-        if discriminative:
-            from pyig.models.discriminative import train_dictionary
+    families = {layer: _family(layer.name, sample, count, plan.family) for layer, count in plan.n_words.items()}
+    dense = [layer for layer in plan.n_words if layer.dense]
+    dictionaries, hmm = {}, None
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # words need not be a maximum
+        for layer in plan.n_words:
+            if not layer.dense:
+                dictionaries[layer.name] = _fit_dictionary(sample, plan, layer, families[layer], device)
+                done(1)
+        if dense:
+            sizes, tol = [plan.n_words[layer] for layer in dense], _TOLERANCE * sum(layer.units for layer in dense)
+            hmm = LayerHMM(sizes, family=[families[layer] for layer in dense], tol=tol, random_state=plan.seed)
+            hmm.fit([sample.rows[layer.name][:, 0].to(device) for layer in dense])
+            done(len(dense))
+    return Vocabulary(dictionaries, hmm, tuple(layer.name for layer in dense))
 
-            mixture = train_dictionary(mixture, rows, sample.labels.to(device), seed)
-        dictionaries[layer.name] = mixture
-        done(1)
-    hmm = None
-    if dense:
-        tol = _TOLERANCE * sum(layer.units for layer in n_words if layer.dense)
-        hmm = LayerHMM(list(dense.values()), family=[families[name] for name in dense], tol=tol, random_state=seed)
-        hmm.fit([sample.rows[name][:, 0].to(device) for name in dense])
-        done(len(dense))
-    return Vocabulary(dictionaries, hmm, tuple(dense))
+
+def _fit_dictionary(sample: Sample, plan: Plan, layer: Layer, family: str, device: torch.device) -> Mixture:
+    rows = sample.rows[layer.name].to(device)
+    estimator = RectifiedMixture if family == "rectified" else GaussianMixture
+    mixture = estimator(plan.n_words[layer], tol=_TOLERANCE * layer.units, random_state=plan.seed)
+    mixture.fit(rows[:, : math.ceil(plan.rows(layer, for_em=True) / len(rows))].flatten(0, 1))
+    return train_dictionary(mixture, rows, sample.labels.to(device), plan.seed) if plan.discriminative else mixture
 
 
 def _family(layer: str, sample: Sample, n_words: int, family: str) -> str:

@@ -1,19 +1,17 @@
 """The model and the data that an atlas describes. It may have them at hand, know where they were, or lack them."""
 
-import itertools
 import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from pyig.network import hooks
-from pyig.network.images import Reader, Transform, takes_grey
+from pyig.network.images import Reader, Transform
 from pyig.network.network import Network, Outline
-from pyig.network.sources import Source, dataset_transform, open_source
+from pyig.network.sources import Source, open_source
 from pyig.network.zoo import Loaded, Recipe, configured
 
 _SIGNED_VALUES = 16  # of each tensor
@@ -33,28 +31,16 @@ class Origin:
     fingerprint: str  # of the data
     skipped: dict[str, str]  # files, each with the reason
     notes: tuple[str, ...]
+    grey: bool = False  # whether pictures are made grey before the transform
 
 
 def signature(model: nn.Module) -> tuple[Tensor, float]:
     """Evenly spaced values from each of a model's weights and running statistics, and their relative precision."""
     tensors = [t.detach() for t in hooks.unwrap(model).state_dict().values() if isinstance(t, Tensor)]
     tensors = [t for t in tensors if t.is_floating_point() and t.numel()]
-    spaced = (t.flatten()[:: -(-t.numel() // _SIGNED_VALUES)].float().cpu() for t in tensors)
+    spaced = (t.flatten()[:: -(-t.numel() // _SIGNED_VALUES)].float() for t in tensors)
     precision = max((torch.finfo(t.dtype).eps for t in tensors), default=0.0)
-    return torch.cat([torch.empty(0), *spaced]), precision
-
-
-def fixed_transform(data: Any, shape: tuple[int, ...], grey: bool) -> Transform | None:
-    """A Dataset's own transform, if it takes a picture to an input of this shape, and to the same one every time."""
-    reader = Reader(dataset_transform(data), grey)
-    noise = torch.randint(256, (64, 80, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    try:
-        with torch.random.fork_rng([]):
-            inputs = [reader(Image.fromarray(noise.numpy())) for _ in range(24)]
-    except Exception:  # it may be meant for arrays, and fail in any way
-        return None
-    same = all(torch.equal(*pair) for pair in itertools.pairwise(inputs))
-    return reader.transform if same and inputs[0].shape == shape else None
+    return torch.cat([torch.empty(0), *(values.cpu() for values in spaced)]), precision
 
 
 class Subject:
@@ -90,8 +76,9 @@ class Subject:
             )
         return self.model.load(self.device) if isinstance(self.model, Recipe) else configured(self.model)
 
-    @cached_property
+    @property
     def network(self) -> Network:
+        """The network, checked each time: the user may have gone on training it."""
         model = self._loaded.model
         values, precision = signature(model)
         tolerance = max(precision, self.origin.precision)
@@ -108,10 +95,8 @@ class Subject:
 
     @cached_property
     def reader(self) -> Reader:
-        transform = self.transform
-        if transform is None and not self.origin.own_transform:
-            transform = self._loaded.transform
-        return Reader(transform, takes_grey(self.network.model))
+        configuration = None if self.origin.own_transform else self._loaded.transform
+        return Reader(self.transform or configuration, self.origin.grey)
 
     @cached_property
     def source(self) -> Source:

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from pyig.atlas.fitted import Fitted
 from pyig.atlas.passes import skipped_note
 from pyig.graph.tables import Tables
@@ -36,18 +38,18 @@ def headline(tables: Tables) -> str:
     return f"{text}; accuracy {tables.accuracy:.1%} on the {int(tables.confusions[:, 2].sum()):,} with labels"
 
 
-def notes(fitted: Fitted) -> list[str]:
+def notes(fitted: Fitted, most_files: int = 20) -> list[str]:
     """What the user should know about a fit."""
     origin = fitted.subject.origin
-    return [*origin.notes, *filter(None, (accuracy_note(fitted.tables), skipped_note(origin.skipped)))]
+    return [*origin.notes, *filter(None, (accuracy_note(fitted.tables), skipped_note(origin.skipped, most_files)))]
 
 
-def summary(fitted: Fitted) -> str:
+def summary(fitted: Fitted, most_files: int = 20) -> str:
     tables, units = fitted.tables, {layer.name: layer.units for layer in fitted.subject.origin.outline.layers}
     layers = [LayerInfo(layer.name, layer.grid, units[layer.name], layer.field, True) for layer in tables.layers]
     lines = [f"Atlas of {headline(tables)}", table(layers, "words", [str(layer.n_words) for layer in tables.layers])]
-    if thinned := sum(~link.exact for link in tables.links).count_nonzero():  # type: ignore[union-attr]
+    if thinned := torch.stack([~link.exact for link in tables.links]).any(0).sum():
         lines.append(
             f"The small counts of {int(thinned):,} classes are estimates, to keep the atlas within its budget."
         )
-    return "\n".join([*lines, *notes(fitted)])
+    return "\n".join([*lines, *notes(fitted, most_files)])

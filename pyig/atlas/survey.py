@@ -148,9 +148,10 @@ class Survey:
 
     def _count(self, index: int, upper: Tensor, lower: Tensor, predictions: Tensor) -> None:
         field, total = self.levels[index].field_above, self.tallies[f"{index}.counts"].total
+        n_upper, n_lower = total.shape
         for target in predictions.unique().tolist():
             own = predictions == target
-            counts = ops.cooccurrence(upper[own], lower[own], *total.shape, field.size, field.stride, field.offset)
+            counts = ops.cooccurrence(upper[own], lower[own], n_upper, n_lower, field.size, field.stride, field.offset)
             total += counts
             self.tallies[f"{index}.classes"].add(target, counts)
 
@@ -177,10 +178,12 @@ class Survey:
             examples = self.tallies[f"{index}.examples"].ranked()
             ids = examples[..., 0].contiguous()
             examples[..., 0] = torch.where(ids < 0, -1, torch.searchsorted(gallery.ids.contiguous(), ids))
-            by_class = (self.tallies[f"{index}.{name}"].total for name in ("by_prediction", "by_label"))
+            predicted, true = (self.tallies[f"{index}.{name}"].total for name in ("by_prediction", "by_label"))
             clusters = self._groups(f"{index}.clusters")
             layers.append(
-                LayerTable(level.name, level.grid, level.field, *by_class, examples, likelihoods[:, index], clusters)
+                LayerTable(
+                    level.name, level.grid, level.field, predicted, true, examples, likelihoods[:, index], clusters
+                )
             )
         return Tables(
             self.look,

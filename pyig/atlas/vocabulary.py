@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyig import ops
-from pyig.models import LayerHMM
+from pyig.models import LayerHMM, Mixture
 
 
 class Words(NamedTuple):
@@ -25,7 +25,7 @@ def clustering_device(device: torch.device) -> torch.device:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    dictionaries: dict[str, Any]
+    dictionaries: dict[str, Mixture]
     hmm: LayerHMM | None
     dense: tuple[str, ...]  # the HMM's layers
 

@@ -24,7 +24,7 @@ def parser() -> ArgumentParser:
 
     _add_fit(command("fit", "fit an atlas of a model on a folder of images"))
 
-    info = command("info", "describe an atlas")
+    info = command("info", "describe an atlas, and list every file that its fit skipped")
     info.add_argument("atlas")
 
     mistakes = command("mistakes", "list the images that the network gets wrong, the most confident first")

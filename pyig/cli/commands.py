@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pyig
 from pyig.atlas import Atlas
 from pyig.atlas.checkpoint import Checkpoint
 from pyig.atlas.passes import from_rank, team
+from pyig.atlas.summary import summary
 from pyig.network.names import classes_named
 from pyig.network.zoo import Recipe
 
@@ -74,7 +76,8 @@ def fit(args: Namespace) -> None:
 
 
 def info(args: Namespace) -> None:
-    print(pyig.load(args.atlas))
+    opened = pyig.load(args.atlas)
+    print(summary(opened.fitted, most_files=sys.maxsize) if isinstance(opened, Atlas) else opened)
 
 
 def mistakes(args: Namespace) -> None:

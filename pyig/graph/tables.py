@@ -13,7 +13,7 @@ from torch import Tensor
 from pyig.network.geometry import Field, Pair
 from pyig.network.look import Look
 
-OUTPUT = "output"  # stands for the layer of classes, above the top modelled layer
+OUTPUT = "(output)"  # stands for the layer of classes, above the top modelled layer
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyig.network.names import classes_named, fold
-from pyig.network.sources import Folder, Source
+from pyig.network.sources import Arrays, Folder, Source
 
 ClassNames = Sequence[str] | Mapping[int, str] | str | os.PathLike[str]
 
@@ -116,7 +116,7 @@ def match(source: Source, names: Sequence[str]) -> Labelling:
 
     mapping = tuple(found[0] if len(found := find(name)) == 1 else -1 for name in source.classes)
     if list(names) == source.classes or (
-        max(mapping, default=0) < 0 and len(mapping) == len(names) and not isinstance(source, Folder)
+        max(mapping, default=0) < 0 and len(mapping) == len(names) and not isinstance(source, Folder | Arrays)
     ):
         return Labelling(tuple(names), None)  # a Dataset that numbers the classes as the model does
     return Labelling(tuple(names), mapping, tuple(n for n, i in zip(source.classes, mapping, strict=True) if i < 0))

@@ -6,12 +6,14 @@ gives a field's exact ends. Probes are long and thin: long enough to hold a fiel
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from pyig.network.geometry import Field, Pair
 from pyig.network.look import Look
@@ -35,7 +37,8 @@ def measure(network: Network, look: Look, layers: Sequence[str], within: str | N
     for axis in (0, 1):
         spatial = [name for name in layers if network.layers[name].grid[axis] > 1]
         if spatial and extent[axis] > 1 and (within or look.axes):
-            with _exact_convolutions():
+            # A model that looks its inputs up in a table takes no NaN, and its layers count as seeing everything.
+            with _OnlyNaN(), suppress(*[RuntimeError] * network.outline.whole_numbers):
                 spans[axis] = _Probe(network, look, axis, within).spans(spatial)
     fields = []
     for name in layers:
@@ -44,11 +47,35 @@ def measure(network: Network, look: Look, layers: Sequence[str], within: str | N
     return fields
 
 
-@contextmanager
-def _exact_convolutions() -> Iterator[None]:
-    """Turn off the libraries whose Winograd and FFT convolutions smear a NaN over a whole tile."""
-    with torch.backends.cudnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
-        yield
+class _OnlyNaN(TorchFunctionMode):
+    """Stands in for convolutions and linear maps, working out only where their outputs would be NaN.
+
+    That is far less work. It is also exact, whereas Winograd, FFT and half-precision kernels smear a NaN.
+    """
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.conv1d, torch.conv2d):
+            return self._convolve(func, *args, **(kwargs or {}))
+        if func is functional.linear and len(args) >= 2:
+            return 0 * args[0].amax(-1, keepdim=True) + args[1].amax(-1)
+        return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _convolve(
+        func: Callable,
+        input: Tensor,
+        weight: Tensor,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        marked = input.unflatten(1, (groups, -1)).amax(2).isnan().float()
+        reached = func(marked, marked.new_ones(groups, 1, *weight.shape[2:]), None, stride, padding, dilation, groups)
+        # Each unit gets some value of its own, which is NaN if its weights were made from the input.
+        values = weight.flatten(1).amax(1).view(groups, -1, *[1] * (input.ndim - 2))
+        return (torch.where(reached > 0.5, math.nan, 0).to(values.dtype).unsqueeze(2) + values).flatten(1, 2)
 
 
 class _Probe:
@@ -131,4 +158,4 @@ class _Probe:
         if not self.source:
             mark(self.look.planes(inputs).movedim(1, -1))
         maps = self.network.maps(inputs, layers, {self.source: mark} if self.source else None)
-        return length, {name: rows.sum((3, 2 - self.axis)).isnan().cpu() for name, rows in maps.items()}
+        return length, {name: rows.amax((3, 2 - self.axis)).isnan().cpu() for name, rows in maps.items()}

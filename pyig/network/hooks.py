@@ -2,12 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 
@@ -48,6 +49,7 @@ def evaluating(model: nn.Module) -> Iterator[ExitStack]:
             if isinstance(module, nn.DataParallel):  # its replicas would each run the hooks on part of a batch
                 stack.callback(setattr, module, "device_ids", module.device_ids)
                 module.device_ids = module.device_ids[:1]
+        stack.callback(_restore_buffers, [*_buffers(model)])
         if training := [module for module in model.modules() if module.training]:
             stack.callback(_restore_modes, model, model.training, set(training))
             model.eval()
@@ -58,10 +60,43 @@ def evaluating(model: nn.Module) -> Iterator[ExitStack]:
         yield stack
 
 
+def _buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor, int, Tensor]]:
+    """Observers and counters change their buffers in eval mode too."""
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_inference() and not nn.parameter.is_lazy(buffer):
+                yield module, name, buffer, buffer._version, buffer.detach().clone()
+
+
+def _restore_buffers(saved: list[tuple[nn.Module, str, Tensor, int, Tensor]]) -> None:
+    for module, name, buffer, version, values in saved:
+        module._buffers[name] = buffer
+        if buffer._version != version:
+            buffer.data = values
+
+
 def _restore_modes(model: nn.Module, mode: bool, training: set[nn.Module]) -> None:
     model.train(mode)  # some modules do more in `train` than set their flag
     for module in model.modules():
         module.training = module in training
+
+
+class Squashing(TorchFunctionMode):
+    """Notes what went into the last sigmoid or softmax. Saturated probabilities have lost both size and gradient."""
+
+    _last: tuple[Tensor, Tensor] | None = None
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") not in ("sigmoid", "sigmoid_", "softmax") or not args:
+            return func(*args, **(kwargs or {}))
+        self._last = args[0].clone(), func(*args, **(kwargs or {}))
+        return self._last[1]
+
+    def logits(self, scores: Tensor) -> Tensor:
+        """The logits behind a model's scores, which are the scores themselves unless they were squashed."""
+        if self._last and (self._last[1].data_ptr(), self._last[1].numel()) == (scores.data_ptr(), scores.numel()):
+            return self._last[0].reshape(scores.shape)
+        return scores
 
 
 def first_tensor(output: Any) -> Tensor | None:

@@ -49,7 +49,7 @@ def layers(model: nn.Module, example: Any = None, transform: Transform | None = 
         found = [call.layer for call in traced.calls]
         chosen = default_layers(model, traced, example)
         network = Network(model, Outline.of(traced, found))
-        fields = measure(network, find_look(example[None], traced.axes, None), list(network.layers))
+        fields = measure(network, find_look(example[None], traced.axes), list(network.layers))
     return Listing(
         LayerInfo(layer.name, layer.grid, layer.units, field, layer in chosen)
         for layer, field in zip(found, fields, strict=True)

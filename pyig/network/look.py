@@ -53,6 +53,17 @@ class Look:
         height = math.isqrt(size) if self.kind == "image" else 1
         return inputs.reshape(len(inputs), 1, height, size // height)
 
+    def between(self, levels: Levels) -> "Look":
+        """The same look, with other values for black and white."""
+        return Look(self.kind, self.shape, self.axes, *levels)
+
+    def holds(self, inputs: Tensor) -> bool:
+        """Whether all of a batch lies between black and white, give or take an overshoot from resizing."""
+        black, white = torch.tensor(self.black), torch.tensor(self.white)
+        planes = self.planes(inputs)[:, : len(black)].float()
+        ends = (torch.stack([planes.amin((0, 2, 3)), planes.amax((0, 2, 3))]) - black) / (white - black)
+        return bool(((ends - 0.5).abs() <= 0.51).all())
+
     def thumbnails(self, inputs: Tensor) -> Tensor:
         """A batch as small float32 planes, for averaging."""
         planes = self.planes(inputs).float()
@@ -96,8 +107,11 @@ class Look:
         return np.frombuffer(data, "<f4").reshape(-1, self.extent[1])
 
 
-def find_look(inputs: Tensor, axes: tuple[int, ...], transform: Callable[[Image.Image], Tensor] | None) -> Look:
-    """Work out the look of a batch of inputs, from the transform that made them where it is known."""
+def find_look(inputs: Tensor, axes: tuple[int, ...]) -> Look:
+    """Work out the look of a batch of inputs from their values.
+
+    An image's levels are those of the tightest customary scaling that holds all values, or else each channel's range.
+    """
     shape = tuple(inputs.shape[1:])
     if len(axes) == 1:
         return Look("signal", shape, axes)
@@ -106,8 +120,16 @@ def find_look(inputs: Tensor, axes: tuple[int, ...], transform: Callable[[Image.
     look = Look("image", shape, axes)
     planes = look.planes(inputs).float()
     planes = planes[:, : 3 if planes.shape[1] >= 3 else 1]
-    levels = _levels_of_transform(look, transform, planes.shape[1]) if transform else None
-    return Look("image", shape, axes, *(levels or _levels_of_values(planes)))
+    low, high = planes.amin((0, 2, 3)), planes.amax((0, 2, 3))
+    one = torch.ones_like(low)
+    scalings = [(0 * one, one), (-one, one)]
+    if len(one) == 3:
+        scalings.append((-_IMAGENET_MEAN / _IMAGENET_STD, (1 - _IMAGENET_MEAN) / _IMAGENET_STD))
+    if high.max() > 127:
+        scalings.append((0 * one, 255 * one))
+    scalings.append((low, torch.where(high > low, high, low + 1)))
+    looks = [look.between((tuple(black.tolist()), tuple(white.tolist()))) for black, white in scalings]
+    return next((look for look in looks if look.holds(inputs)), looks[-1])
 
 
 def _is_flat_image(inputs: Tensor) -> bool:
@@ -121,26 +143,12 @@ def _is_flat_image(inputs: Tensor) -> bool:
     return bool((centred[:, side:] * centred[:, :-side]).mean() > 0.3 * centred.square().mean())
 
 
-def _levels_of_transform(look: Look, transform: Callable[[Image.Image], Tensor], channels: int) -> Levels | None:
-    """What the transform makes of a black and of a white picture, if it treats them the same way each time."""
+def levels_of(look: Look, transform: Callable[[Image.Image], Tensor]) -> Levels | None:
+    """What a transform makes of a black and of a white picture, if it treats them the same way each time."""
     height, width = look.extent
     pictures = [Image.new("RGB", (2 * width, 2 * height), colour) for colour in ("black", "white") * 2]
     planes = look.planes(torch.stack([transform(picture) for picture in pictures])).float()
-    levels = planes[:, :channels].flatten(2).median(2).values
+    levels = planes[:, range(len(look.black))].flatten(2).median(2).values
     if not torch.allclose(levels[:2], levels[2:]) or not (levels[0] != levels[1]).all():
         return None
     return tuple(levels[0].tolist()), tuple(levels[1].tolist())
-
-
-def _levels_of_values(planes: Tensor) -> Levels:
-    """The tightest customary scaling that holds all values, or else each channel's own range."""
-    low, high = planes.amin((0, 2, 3)), planes.amax((0, 2, 3))
-    one = torch.ones_like(low)
-    customary = [(0 * one, one), (-one, one)]
-    if len(one) == 3:
-        customary.append((-_IMAGENET_MEAN / _IMAGENET_STD, (1 - _IMAGENET_MEAN) / _IMAGENET_STD))
-    if high.max() > 127:
-        customary.append((0 * one, 255 * one))
-    holding = (pair for pair in customary if (low >= pair[0] - 0.02).all() and (high <= pair[1] + 0.02).all())
-    black, white = next(holding, (low, torch.where(high > low, high, low + 1)))
-    return tuple(black.tolist()), tuple(white.tolist())

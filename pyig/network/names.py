@@ -2,6 +2,7 @@
 
 import difflib
 import operator
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import SupportsIndex
 
@@ -15,8 +16,8 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def fold(name: str) -> str:
-    """A name without the differences that people do not mean: case, underscores and stray spaces."""
-    return " ".join(name.replace("_", " ").casefold().split())
+    """A name without the differences that people do not mean: case, underscores, spacing, the encoding of accents."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
 
 
 def classes_named(name: str, class_names: Sequence[str]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,12 +34,13 @@ class Outline:
 
     layers: tuple[Layer, ...]
     axes: tuple[int, ...]
-    squashing: str
+    squashing: bool
     widest: int
+    whole_numbers: bool = False
 
     @classmethod
     def of(cls, trace: Trace, layers: Sequence[Layer]) -> "Outline":
-        return cls(tuple(layers), trace.axes, trace.squashing, trace.widest)
+        return cls(tuple(layers), trace.axes, trace.squashing, trace.widest, trace.whole_numbers)
 
 
 class _Enough(Exception):
@@ -78,9 +79,14 @@ class Network:
         lower ones. `edit` replaces a layer's map with a function of it before the network goes on.
         """
         maps: dict[str, Tensor] = {}
-        output = self._forward(inputs, set(self.layers if layers is None else layers), maps, grad, edit or {}, False)
+        squashing = hooks.Squashing()
+        with squashing if self.outline.squashing else nullcontext():
+            output = self._forward(
+                inputs, set(self.layers if layers is None else layers), maps, grad, edit or {}, False
+            )
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            return Run(maps, self._logits(hooks.class_scores(output).float()))
+            logits = squashing.logits(hooks.class_scores(output)).float()
+            return Run(maps, torch.cat([-logits / 2, logits / 2], 1) if logits.shape[1] == 1 else logits)
 
     def maps(self, inputs: Tensor, layers: Iterable[str], edit: Mapping[str, Edit] | None = None) -> dict[str, Tensor]:
         """Like `run`, but stop at the highest of `layers`."""
@@ -128,10 +134,3 @@ class Network:
                 f"The network did not call '{min(missing)}' for these inputs. Choose layers that it always runs."
             )
         return output
-
-    def _logits(self, scores: Tensor) -> Tensor:
-        if self.outline.squashing == "sigmoid":
-            scores = torch.logit(scores, eps=1e-7)
-        elif self.outline.squashing == "softmax":
-            scores = scores.clamp(min=1e-38).log()
-        return torch.cat([-scores / 2, scores / 2], 1) if scores.shape[1] == 1 else scores

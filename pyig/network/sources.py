@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from pyig.network.images import FORMATS, Reader, UnreadableImage, as_tensor
+
+NOT_AN_IMAGE = "its name is not that of an image"
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x")
@@ -68,9 +71,18 @@ class Source(ABC):
         """The file that an input came from, if that is known."""
         return None
 
+    @cached_property
     def fingerprint(self) -> str:
-        """Changes when the inputs or their order are known to have changed."""
-        return str(self.size)
+        """Tells this data, in this order, from other data."""
+        digest = hashlib.sha256(str(self.size).encode())
+        for part in self._marks():
+            digest.update(part)
+        return digest.hexdigest()
+
+    def _marks(self) -> Iterator[bytes]:
+        if self.repeatable:
+            for batch in filter(None, self._read([torch.arange(0, self.size, -(-self.size // 8))])):
+                yield batch.inputs.double().numpy().tobytes() + batch.labels.numpy().tobytes()
 
 
 class Folder(Source):
@@ -81,13 +93,14 @@ class Folder(Source):
         if not root.is_dir():
             raise FileNotFoundError(f"There is no folder {root}. The data must be a folder of images.")
         self.root, self.reader = root, reader
+        self.where = os.path.abspath(root)  # the working directory may change
         extensions = {end for end, kind in Image.registered_extensions().items() if kind in FORMATS}
         self.files = []
         for file in _walk(root, "", (root.resolve(),)):
             if os.path.splitext(file)[1].lower() in extensions:
                 self.files.append(file)
             else:
-                self.skipped[file] = "its name is not that of an image"
+                self.skipped[file] = NOT_AN_IMAGE
         if not self.files:
             raise ValueError(f"There are no images in {root}. The formats that are read: {', '.join(FORMATS)}.")
         self.size = len(self.files)
@@ -98,15 +111,14 @@ class Folder(Source):
     def name(self, index: int) -> str:
         return str(self.root / self.files[index])
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
+    def _marks(self) -> Iterator[bytes]:
         for file in self.files:
-            digest.update(os.fsencode(file) + b"\0")
-        return digest.hexdigest()
+            path = os.path.join(self.where, file)
+            yield os.fsencode(f"{file}/{os.path.getsize(path) if os.path.exists(path) else -1}/")
 
     def _decode(self, index: int) -> Tensor | None:
         try:
-            return self.reader(self.name(index))
+            return self.reader(os.path.join(self.where, self.files[index]))
         except UnreadableImage as error:
             self.skipped[self.files[index]] = error.reason
             return None
@@ -188,7 +200,7 @@ class Indexed(Source):
         theirs = self.loader
         loader = DataLoader(
             self.dataset,
-            batch_sampler=(ids.tolist() for ids in groups),  # type: ignore[arg-type]
+            batch_sampler=(ids.tolist() for ids in groups),
             collate_fn=theirs.collate_fn if theirs else self._collate,
             num_workers=min(theirs.num_workers, len(groups) - 1) if theirs else 0,
             worker_init_fn=theirs.worker_init_fn if theirs else None,
@@ -237,7 +249,7 @@ def open_source(data: Any, reader: Reader) -> Source:
         return Folder(Path(data), reader)
     if isinstance(data, Tensor | np.ndarray):
         return Arrays(data)
-    if isinstance(data, tuple | list) and len(data) == 2 and _is_labelling(*data, tuple_given=isinstance(data, tuple)):
+    if isinstance(data, tuple | list) and len(data) == 2 and (isinstance(data, tuple) or _is_labelling(*data)):
         return (
             Arrays(*data) if isinstance(data[0], Tensor | np.ndarray) else Indexed([*zip(*data, strict=True)], reader)
         )
@@ -267,15 +279,15 @@ def dataset_transform(data: Any) -> Callable[[Any], Any] | None:
     return transform if callable(transform) else None
 
 
-def _is_labelling(inputs: Any, labels: Any, tuple_given: bool) -> bool:
-    if tuple_given or not isinstance(inputs, Tensor | np.ndarray):
-        return tuple_given
+def _is_labelling(inputs: Any, labels: Any) -> bool:
+    if not isinstance(inputs, Tensor | np.ndarray) or isinstance(labels, tuple):
+        return False
     return np.shape(labels)[:1] == inputs.shape[:1] and np.ndim(labels) < inputs.ndim
 
 
 def _is_batch(item: Any) -> bool:
     inputs, labels = _split(item)
-    return getattr(inputs, "ndim", 0) == 4 or (labels is not None and _is_labelling(inputs, labels, False))
+    return getattr(inputs, "ndim", 0) == 4 or (labels is not None and _is_labelling(inputs, labels))
 
 
 def _held(batches: Iterator[Any]) -> list[tuple[Tensor, Tensor]]:

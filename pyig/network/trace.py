@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from pyig.network import hooks
 from pyig.network.geometry import Pair
@@ -20,7 +19,8 @@ _BATCH = 2
 _MOST_EXTRA_TOKENS = 16
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """One finished call of a module. Calls are numbered as they finish, and `start` is the first one inside it."""
 
     index: int
@@ -39,8 +39,9 @@ class Trace:
     others: dict[str, str]  # why each remaining module cannot be modelled
     axes: tuple[int, ...]  # of one input: height and width, or time, or none
     n_classes: int
-    squashing: str  # "sigmoid" or "softmax" if the model ends in one, else empty
+    squashing: bool  # whether the model ends in a sigmoid or a softmax
     widest: int  # values per input in the largest activation
+    whole_numbers: bool  # whether the inputs are
 
     def layer(self, name: str) -> Layer:
         """Look up a layer by name."""
@@ -62,18 +63,6 @@ class _Output(NamedTuple):
     checksum: tuple[int, ...]
 
 
-class _Squashing(TorchFunctionMode):
-    """Notes the last sigmoid or softmax. A model that ends in one returns probabilities, not logits."""
-
-    last: tuple[str, Tensor] | None = None
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if (name := getattr(func, "__name__", "").rstrip("_")) in ("sigmoid", "softmax"):
-            self.last = name, result
-        return result
-
-
 def trace(model: nn.Module, example: Tensor) -> Trace:
     """Run a model on one input, given without a batch axis."""
     model, modules = hooks.unwrap(model), hooks.named_modules(model)
@@ -91,7 +80,7 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
         checksum = depth, tensor.numel(), int(tensor.float().view(torch.int32).sum())
         outputs.append(_Output(name, start, tuple(tensor.shape), weighted, checksum))
 
-    with hooks.evaluating(model) as stack, _Squashing() as squashing:
+    with hooks.evaluating(model) as stack, hooks.Squashing() as squashing:
         for name, module in modules.items():
             stack.enter_context(module.register_forward_pre_hook(lambda *_: starts.append(len(outputs))))
             stack.enter_context(module.register_forward_hook(partial(record, name)))
@@ -100,7 +89,6 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
         except Exception as error:
             error.add_note(f"The model was given a batch of inputs of shape {tuple(example.shape)}, {example.dtype}.")
             raise
-    squashed = squashing.last is not None and squashing.last[1].data_ptr() == scores.data_ptr()
     axes = _input_axes(tuple(example.shape), outputs, modules)
     extent = (example.shape[axes[0]], example.shape[axes[1]]) if len(axes) == 2 else None
     calls = tuple(_calls(outputs, modules, extent))
@@ -108,8 +96,8 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
         output.name: f"its output has shape {output.shape}, for a batch of {_BATCH}" for output in outputs
     }
     widest = max([example.numel(), *(math.prod(output.shape) // _BATCH for output in outputs)])
-    head = squashing.last[0] if squashed and squashing.last else ""
-    return Trace(calls, others, axes, max(scores.shape[1], 2), head, widest)
+    squashing_ends = squashing.logits(scores) is not scores
+    return Trace(calls, others, axes, max(scores.shape[1], 2), squashing_ends, widest, not example.is_floating_point())
 
 
 def _has_weights(module: nn.Module, calls_no_other: bool) -> bool:
@@ -135,7 +123,7 @@ def _calls(outputs: list[_Output], modules: dict[str, nn.Module], extent: Pair |
     totals = Counter(output.name for output in outputs)
     seen: Counter[str] = Counter()
     channels: dict[int, tuple[int, int]] = {}  # by rank: the channel axis and width of the last module that says so
-    grid = None
+    grid, tokens = None, 0  # of the last convolution, and of the last weights if they worked on tokens
     for index, (name, start, shape, weighted, checksum) in enumerate(outputs):
         module, call = modules[name], seen[name]
         seen[name] += 1
@@ -148,7 +136,11 @@ def _calls(outputs: list[_Output], modules: dict[str, nn.Module], extent: Pair |
             axis = -axis
         rest = shape[2:] if axis == 1 else shape[1:-1]
         layout, cells, prefix = "first" if axis == 1 else "last", (1, 1, *rest)[-2:], 0
-        if len(rest) == 2 and rest != (1, 1):
+        if weighted:
+            tokens = rest[0] if len(rest) == 1 and axis == -1 else 0
+        if len(rest) == 2 and tokens and tokens in shape[1:] and math.prod(rest) > tokens:
+            continue  # attention's heads, which are no map
+        if isinstance(module, nn.Conv2d) and rest != (1, 1):
             grid = rest[0], rest[1]
         elif len(rest) == 1 and rest[0] > 1 and extent and axis == -1 and (patches := _patches(rest[0], grid, extent)):
             layout, cells, prefix = "tokens", patches, rest[0] - math.prod(patches)
