@@ -1,6 +1,6 @@
 """Time `pyig.fit` against one bare forward pass over the same photos, and give its peak memory.
 
-python bench/atlas_fit.py PHOTOS [--model vgg16.tv_in1k]
+python -m bench.atlas_fit PHOTOS [--model vgg16.tv_in1k]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Fit 1,000 drawn classes with 512 words in each of five layers: time, peak memory and file size, at two sizes.
 
-python bench/atlas_scale.py [--images 5000] [--exact]
+python -m bench.atlas_scale [--images 5000] [--exact]
 
 With --exact, the larger fit is made once more with no budget on the counts by class, and its class graphs by
 likelihood are compared with those of the budgeted fit.

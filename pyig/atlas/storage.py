@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyig import models, store
@@ -52,14 +53,21 @@ def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, tuple | list):
         return list(each(enumerate(value)).values())
     if isinstance(value, Tensor):
-        tensors[name] = value
-        return {"tensor": name}
+        tensors[name] = _narrowed(value) if value.dtype == torch.int64 else value
+        return {"counts" if value.dtype == torch.int64 else "tensor": name}
     if isinstance(value, dict):
         return {"dict": each(value.items())}
     if dataclasses.is_dataclass(value):
         return {type(value).__name__: each((f.name, getattr(value, f.name)) for f in dataclasses.fields(value))}
     meta, own = value.to_state()
     return {"estimator": [meta, each(own.items())]}
+
+
+def _narrowed(counts: Tensor) -> Tensor:
+    largest = int(counts.abs().max()) if counts.numel() else 0
+    return counts.to(
+        next(t for t in (torch.int8, torch.int16, torch.int32, torch.int64) if largest <= torch.iinfo(t).max)
+    )
 
 
 def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -70,6 +78,8 @@ def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
     ((kind, content),) = value.items()
     if kind == "tensor":
         return tensors[content]
+    if kind == "counts":
+        return tensors[content].long()
     if kind == "estimator":
         return models.from_state(content[0], _unpack({"dict": content[1]}, tensors))
     items = {key: _unpack(item, tensors) for key, item in content.items()}

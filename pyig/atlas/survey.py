@@ -147,11 +147,11 @@ class Survey:
         self.tallies[f"{index}.patches"].offer(upper.flatten(), draws, patches)
 
     def _count(self, index: int, upper: Tensor, lower: Tensor, predictions: Tensor) -> None:
-        field, total = self.levels[index].field_above, self.tallies[f"{index}.counts"].total
-        n_upper, n_lower = total.shape
+        field, total = self.levels[index].field_above, self.tallies[f"{index}.counts"].total.numpy()
         for target in predictions.unique().tolist():
-            own = predictions == target
-            counts = ops.cooccurrence(upper[own], lower[own], n_upper, n_lower, field.size, field.stride, field.offset)
+            own = (predictions == target).nonzero()[:, 0]
+            maps = upper.index_select(0, own), lower.index_select(0, own)
+            counts = ops.cooccurrence(*maps, len(total), total.shape[1], field.size, field.stride, field.offset).numpy()
             total += counts
             self.tallies[f"{index}.classes"].add(target, counts)
 
@@ -207,7 +207,6 @@ class Survey:
             cells = counts.flatten().nonzero()[:, 0]
             ends, values = counts.count_nonzero(1).cumsum(0), counts.flatten()[cells]
             exact = torch.ones(self.n_classes, dtype=torch.bool)
-        values = values.int() if len(values) and values.max() < 2**31 else values
         patches, groups = self.tallies[f"{index}.patches"].ranked(), self._groups(f"{index}.subclusters")
         return Link(level.name, upper, level.field_above, counts, ends, cells.int(), values, exact, patches, groups)
 

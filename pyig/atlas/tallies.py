@@ -7,14 +7,14 @@ checkpoint and joining the shards of several processes.
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
-
-from pyig.atlas.sample import seeded
 
 State = dict[str, Tensor]
 
 _FEWEST_CELLS = 256
+_ENTRY = np.dtype([("cell", np.int32), ("count", np.int64)])
 
 
 class Sum:
@@ -103,39 +103,44 @@ class ClassCounts:
 
     def __init__(self, n_classes: int, shape: tuple[int, int], budget: int) -> None:
         self.shape, self.budget = shape, budget
-        self.cells = [torch.empty(0, dtype=torch.int32)] * n_classes
-        self.values = [torch.empty(0, dtype=torch.int64)] * n_classes
+        # Bytes, not arrays: their small headers would pin the dense tables' freed blocks, and the heap would grow by
+        # gigabytes.
+        self.tables = [b""] * n_classes
         self.exact = torch.ones(n_classes, dtype=torch.bool)
         self.entries = 0
         self.most = math.prod(shape)  # entries of one class
 
-    def add(self, target: int, counts: Tensor) -> None:
+    def add(self, target: int, counts: np.ndarray) -> None:
         """Add a dense table, which is used up."""
-        counts = counts.view(-1).index_add_(0, self.cells[target], self.values[target])
-        cells = counts.nonzero()[:, 0]
-        self._keep(target, cells.int(), counts[cells])
+        counts, old = counts.reshape(-1), np.frombuffer(self.tables[target], _ENTRY)
+        counts[old["cell"]] += old["count"]
+        cells = np.flatnonzero(counts > 0)
+        self._keep(target, cells, counts[cells])
         while self.entries > self.budget and self.most > _FEWEST_CELLS:
-            self.most = min(self.most, max(map(len, self.cells))) * 7 // 8
-            for other, (cells, values) in enumerate(zip(self.cells, self.values, strict=True)):
-                self._keep(other, cells, values)
+            self.most = min(self.most, max(map(len, self.tables)) // _ENTRY.itemsize) * 7 // 8
+            for other, table in enumerate(self.tables):
+                if len(old := np.frombuffer(table, _ENTRY)) > self.most:
+                    self._keep(other, old["cell"], old["count"].copy())
 
-    def _keep(self, target: int, cells: Tensor, values: Tensor) -> None:
+    def _keep(self, target: int, cells: np.ndarray, counts: np.ndarray) -> None:
         if len(cells) > self.most:
-            threshold = 2
-            while int(values.clamp(max=threshold).sum()) > threshold * self.most * 7 // 8:
-                threshold += threshold // 8 + 1
-            draws = torch.randint(threshold, values.shape, generator=seeded(target, int(values.sum())))
-            kept = (draws < values).nonzero()[:, 0]
-            cells, values = cells[kept], values[kept].clamp(min=threshold)
+            threshold, room = 1, self.most * 7 // 8
+            while (needed := -(-int(np.minimum(counts, threshold).sum()) // room)) > threshold:
+                threshold = needed
+            kept = np.random.default_rng([target, counts.sum()]).integers(threshold, size=len(counts)) < counts
+            cells, counts = cells[kept], np.maximum(counts[kept], threshold)
             self.exact[target] = False
-        self.entries += len(cells) - len(self.cells[target])
-        self.cells[target], self.values[target] = cells, values
+        table = np.empty(len(cells), _ENTRY)
+        table["cell"], table["count"] = cells, counts
+        self.entries += len(table) - len(self.tables[target]) // _ENTRY.itemsize
+        self.tables[target] = table.tobytes()
 
     def state(self) -> State:
+        entries = np.frombuffer(b"".join(self.tables), _ENTRY)
         return {
-            "ends": torch.tensor([len(cells) for cells in self.cells]).cumsum(0),
-            "cells": torch.cat(self.cells),
-            "values": torch.cat(self.values),
+            "ends": torch.tensor([len(table) // _ENTRY.itemsize for table in self.tables]).cumsum(0),
+            "cells": torch.from_numpy(entries["cell"].copy()),
+            "values": torch.from_numpy(entries["count"].copy()),
             "exact": self.exact,
             "most": torch.tensor(self.most),
         }
@@ -143,10 +148,12 @@ class ClassCounts:
     def merge(self, state: State) -> None:
         self.exact &= state["exact"]
         self.most = min(self.most, int(state["most"]))
-        parts = (state[name].tensor_split(state["ends"][:-1]) for name in ("cells", "values"))
+        parts = (np.split(state[name].numpy(), state["ends"][:-1].tolist()) for name in ("cells", "values"))
         for target, (cells, values) in enumerate(zip(*parts, strict=True)):
             if len(cells):
-                self.add(target, torch.zeros(math.prod(self.shape), dtype=torch.int64).index_add_(0, cells, values))
+                counts = np.zeros(math.prod(self.shape), np.int64)
+                counts[cells] = values
+                self.add(target, counts)
 
 
 class Pictures:

@@ -77,12 +77,12 @@ class Look:
 
     def show(self, planes: Tensor) -> Image.Image | np.ndarray:
         """One input's (C, H, W) planes as an RGB picture, or, if it is no image, as a (channels, length) array."""
-        planes = planes.detach().float().cpu()
+        values = planes.detach().float().cpu().numpy()
         if self.kind != "image":
-            return planes[:, 0].numpy()
-        black, white = torch.tensor(self.black)[:, None, None], torch.tensor(self.white)[:, None, None]
-        pixels = ((planes[: len(black)] - black) * (255 / (white - black))).round_().clamp_(0, 255).byte()
-        return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+            return values[:, 0]
+        levels = zip(values, self.black, self.white, strict=False)
+        bands = [np.rint((band - black) * (255 / (white - black))).clip(0, 255) for band, black, white in levels]
+        return Image.merge("RGB", [Image.fromarray(band.astype(np.uint8)) for band in bands] * (3 // len(bands)))
 
     def picture(self, example: Tensor) -> Image.Image | np.ndarray:
         """`show` for one input as the network takes it, without a batch axis."""

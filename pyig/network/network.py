@@ -63,8 +63,10 @@ class Network:
     @property
     def batch_size(self) -> int:
         """How many inputs to run at a time."""
-        values = _BATCH_VALUES * (1 if self.device.type == "cpu" else 8)
-        return min(max(values // self.outline.widest, 1), _LARGEST_BATCH)
+        fitting = _BATCH_VALUES // self.outline.widest
+        # On the CPU, large activations are mapped and zeroed anew for each batch, and small batches reread the weights.
+        wanted = max(fitting // 4, min(fitting, 16)) if self.device.type == "cpu" else 8 * fitting
+        return min(max(wanted, 1), _LARGEST_BATCH)
 
     def run(
         self,

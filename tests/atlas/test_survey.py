@@ -79,11 +79,12 @@ def test_class_counts_keep_to_their_budget_without_bias():
     for _, target in itertools.product(range(10), range(8)):
         batch = torch.poisson(rates[target], generator).long()
         true[target] += batch.flatten()
-        counts.add(target, batch)
-        assert sum(map(len, counts.cells)) <= 6000
-    kept = torch.stack(
-        [torch.zeros_like(true[0]).index_add_(0, *p) for p in zip(counts.cells, counts.values, strict=True)]
-    )
+        counts.add(target, batch.numpy())
+        assert counts.state()["ends"][-1] <= 6000
+    state, kept = counts.state(), torch.zeros_like(true)
+    kept[torch.searchsorted(state["ends"], torch.arange(state["ends"][-1]), right=True), state["cells"]] = state[
+        "values"
+    ]
     large = true > 1000
     assert counts.exact.tolist() == [False] * 8 + [True]
     assert torch.equal(kept[large], true[large])
