@@ -13,7 +13,7 @@ from pyig.models.ranks import Ranks
 from pyig.models.rows import Batch, Rows
 from pyig.models.rule import Rule, reseed
 
-_DECAY = 0.6
+_DECAY, _PATIENCE = 0.6, 5  # after t batches, the step is (1 + (t - 1) / patience) ** -decay
 _MOST_RESEEDS = 5  # a component that keeps dying is left so: the data has no use for it
 
 
@@ -24,13 +24,14 @@ class Average:
     evidence: Evidence
     seen: float  # rows so far
     full: float  # rows in a full batch
-    noise: float  # the sum of the rows' squared shares: the mean is as good as 1 / noise rows
 
     def include(self, evidence: Evidence, n: float, step_size: float | None) -> "Average":
         seen, full = self.seen + n, max(self.full, n)
-        step = (step_size or (seen / full) ** -_DECAY) * n / full  # a short batch counts for its size
+        step = (
+            (step_size or (1 + (seen / full - 1) / _PATIENCE) ** -_DECAY) * n / full
+        )  # a short batch counts for its size
         mean = self.evidence * (1 - step) + evidence * (step / n)
-        return Average(mean, seen, full, (1 - step) ** 2 * self.noise + step**2 / n)
+        return Average(mean, seen, full)
 
 
 @dataclass
@@ -82,10 +83,12 @@ class Fit:
         if n == 0:
             return
         if self.average is None:
-            average = Average(evidence * (1 / n), n, n, 1 / n)
+            average = Average(evidence * (1 / n), n, n)
         else:
             average = self.average.include(evidence, n, step_size)
-        held = average.evidence * (1 / average.noise)
+        # The prior weighs against all rows so far, or against those that a constant step remembers.
+        rows = min(average.seen, 2 * average.full / step_size) if step_size else average.seen
+        held = average.evidence * rows
         split = reseed(held, self.chain.rectified, int(average.seen))
         self.chain, _ = self.rule.maximize(split or held, self.chain)
-        self.average = replace(average, evidence=split * average.noise) if split else average
+        self.average = replace(average, evidence=split * (1 / rows)) if split else average

@@ -23,6 +23,7 @@ from pyig.models.fitted import Fitted, as_parameter, generator_of
 from pyig.models.ranks import Ranks
 from pyig.models.rows import Rows
 from pyig.models.rule import Rule
+from pyig.ops.backend import backend_for
 from pyig.ops.checks import MOST_COMPONENTS
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Estimator(Fitted):
 
     def _given(self, rows: Rows) -> list[Tensor | None]:
         """The user's starting parameters, in the order of Chain.tensors."""
-        return [None] * 3 * len(rows.widths)
+        return [None for _ in range(3 * len(rows.widths))]
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, callback: Callable[[], object] | None = None
@@ -116,6 +117,7 @@ class Estimator(Fitted):
             else:
                 rows = Rows(X, self._layered, sample_weight, self.device)
             size = rows.count()
+        backend_for(rows.device)  # refuses a device without kernels
         weight = size if sample_weight is None else rows.total_weight()
         seed = int(generator_of(self.random_state).integers(2**63))
         sizes, weights, widths, seeds = zip(*ranks.gather((size, weight, rows.widths, seed)), strict=True)
@@ -158,10 +160,10 @@ class Estimator(Fitted):
         # The running mean speaks for the parameters that it gave, and not for ones edited since.
         if average is not None and self._average_gave == _fingerprint(chain):
             evidence = Evidence.unflatten([t.to(rows.device) for t in average.evidence.flatten()])
-            average = Average(evidence, average.seen, average.full, average.noise)
+            average = Average(evidence, average.seen, average.full)
         else:
             seen = max(average.seen if average else self._rows_seen, 1024.0 if self._priors is None else 1.0)
-            average = Average(chain.expected_evidence(), seen, min(seen, 1024.0), 1 / seen)
+            average = Average(chain.expected_evidence(), seen, min(seen, 1024.0))
         return Fit(chain, self._rule(priors), average)
 
     def _passes(self, fit: Fit, rows: Rows, ranks: Ranks, rng: np.random.Generator) -> Iterator[float]:
@@ -225,7 +227,7 @@ class Estimator(Fitted):
             "class": next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("pyig.")),
             "settings": {name: np.asarray(value).tolist() for name, value in settings.items()},
             "results": {name: np.asarray(vars(self)[name]).tolist() for name in _RESULTS if name in vars(self)},
-            "average": average and [average.seen, average.full, average.noise, self._average_gave],
+            "average": average and [average.seen, average.full, self._average_gave],
             "tensors": isinstance(self.weights_, Tensor),
         }
         return meta, tensors
@@ -238,9 +240,9 @@ class Estimator(Fitted):
         given = {name: tensor.numpy() for name, tensor in tensors.items() if name.endswith("_init")}
         self = cls(**meta["settings"], **given)
         self._put_parameters([t if meta["tensors"] else t.numpy() for t in group("parameter")])
-        vars(self).update({name: meta["results"][name] for name in _RESULTS if name in meta["results"]})
+        self.__dict__.update({name: meta["results"][name] for name in _RESULTS if name in meta["results"]})
         if "feature_names_in_" in vars(self):
-            self.feature_names_in_ = np.array(self.feature_names_in_, dtype=object)  # type: ignore[has-type]
+            self.feature_names_in_ = np.array(self.feature_names_in_, dtype=object)
         self._priors = list(map(ops.Prior, group("prior")[::2], group("prior")[1::2])) or None
         if meta["average"]:
             *sizes, self._average_gave = meta["average"]

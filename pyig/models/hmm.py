@@ -42,7 +42,7 @@ class LayerHMM(Estimator):
         device: Any = None,
         distributed: bool = False,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     def _per_layer(self, name: str, L: int) -> list[Any]:
         value = getattr(self, name)

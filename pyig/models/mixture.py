@@ -62,7 +62,7 @@ class Mixture(Estimator):
         device: Any = None,
         distributed: bool = False,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     weights_init: Any
     means_init: Any

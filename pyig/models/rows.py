@@ -152,7 +152,8 @@ class Rows:
         """Some of the rows that `count` counts, by their ascending indices."""
         if self._weight is not None:
             return self._cut(self._data, self._weight.nonzero()[:, 0].numpy()[indices])
-        parts, begin = [], 0
+        parts: list[Batch] = []
+        begin = 0
         for block in self._blocks():
             low, high = np.searchsorted(indices, [begin, begin + len(block[0])])
             if high > low or not parts:

@@ -15,7 +15,7 @@ from pyig.models.rows import Batch, Rows, concatenate
 from pyig.models.rule import Rule
 from pyig.ops.backend import result_dtype
 
-_LLOYD_STEPS = 4
+_LLOYD_STEPS = 5
 
 
 def begin(
@@ -95,7 +95,7 @@ def _seed(x: Tensor, weight: Tensor, K: int, rng: np.random.Generator) -> tuple[
     chosen = [centres]
     while len(chosen) < K:
         n = min(K - len(chosen), 1 + len(chosen) // 4, 16)
-        centres, distances = draw(nearest * weight, 2 * n + 2 + int(math.log(K)))
+        centres, distances = draw(nearest * weight, 2 * n + 2)
         for _ in range(n):
             closer = torch.minimum(distances, nearest)
             best = (closer @ weight).argmin(keepdim=True)
@@ -108,14 +108,37 @@ def _rows_of(x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows) if x.dtype.is_signed or x.itemsize == 1 else x.double().index_select(0, rows)
 
 
+def _join(centres: Tensor, count: Tensor, K: int) -> Tensor:
+    """Join the closest clusters, by Ward's measure, until K are left."""
+    count = count + 1e-9
+    while (excess := len(centres) - K) > 0:
+        own, centred, nearest = torch.arange(len(centres), device=centres.device), centres - centres[0], []
+        for some in own.split(1024):
+            cost = torch.cdist(centred[some], centred) ** 2 / (1 / count[some, None] + 1 / count)
+            nearest.append(cost.scatter_(1, some[:, None], math.inf).min(1))
+        cost, partner = map(torch.cat, zip(*nearest, strict=True))
+        cheapest = cost.argsort(stable=True)[:excess]
+        mutual = cheapest[(partner[partner[cheapest]] == cheapest) & (partner[cheapest] > cheapest)]
+        kept = mutual if len(mutual) else cheapest[:1]
+        gone = partner[kept]
+        count[kept] += count[gone]
+        centres[kept] += (centres[gone] - centres[kept]) * (count[gone] / count[kept])[:, None]
+        left = torch.ones_like(own, dtype=torch.bool).index_fill_(0, gone, False)
+        centres, count = centres[left], count[left]
+    return centres
+
+
 def _find_centres(x: Tensor, weight: Tensor | None, K: int, rng: np.random.Generator) -> Tensor:
+    """k-means from too many seeds, which are then joined: K seeds alone often leave two clusters under one centre."""
     some = torch.from_numpy(rng.permutation(len(x))[: max(2048, 8 * K)]).to(x.device)
     chances = x.new_ones(len(some), dtype=torch.float64) if weight is None else weight[some]
-    centres, radius = _seed(_rows_of(x, some), chances, K, rng)
-    for _ in range(_LLOYD_STEPS):
+    centres, radius = _seed(_rows_of(x, some), chances, K + K // 4 + 4 if K > 1 else 1, rng)
+    for step in range(_LLOYD_STEPS if K > 1 else 0):
         # Half the radius makes the posteriors nearly hard, and keeps scores in the range where screening works.
         stats = _spheres(centres, radius / 2).mixture_stats(x, weight)
         centres = torch.where(stats.count[:, None] > 0, stats.mean, centres)
+        if step == _LLOYD_STEPS // 2:
+            centres = _join(centres, stats.count, K)
     return centres
 
 
