@@ -1,6 +1,6 @@
 """The ablation test of class graphs by both ranks, on photos that the atlas never saw.
 
-python bench/ablation.py vgg16.tv_in1k photos/ [held-out.atlas]
+python -m bench.ablation vgg16.tv_in1k photos/ [held-out.atlas]
 
 The last 30 photos of each class of 100 or more are held out, and the atlas is fitted on the others with default
 settings (or read from the third argument, where it is kept). Each graph is tested on the last 10 of its class's
@@ -13,19 +13,16 @@ from pathlib import Path
 import numpy as np
 import timm
 from torch.utils.data import Subset
-from torchvision import datasets, transforms
 
 import pyig
+from bench.photos import network_and_photos
 from pyig.effects.ablation import margin
 
 HELD_OUT, TESTED = 30, 10
 
 
 def main(name: str, folder: str, kept: str | None = None) -> None:
-    model = timm.create_model(name, pretrained=True)
-    scale = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    transform = transforms.Compose([transforms.Resize(224), transforms.CenterCrop(224), transforms.ToTensor(), scale])
-    photos = datasets.ImageFolder(folder, transform)
+    model, photos = network_and_photos(name, folder)
     members = {synset: np.flatnonzero(np.equal(photos.targets, c)) for synset, c in photos.class_to_idx.items()}
     large = {synset: ids for synset, ids in members.items() if len(ids) >= 100}
     seen = Subset(photos, [index for ids in large.values() for index in ids[:-HELD_OUT]])

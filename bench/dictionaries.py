@@ -1,6 +1,6 @@
 """Generative against discriminative dictionaries on VGG-16's two lowest pools, by histogram accuracy.
 
-python bench/dictionaries.py photos/
+python -m bench.dictionaries photos/
 
 Each of five seeds holds out another fifth of the photos. An image's histogram counts 1,024 random positions. The
 dictionaries have an atlas's default sizes, and see 256 positions of each image that is not held out.
@@ -9,14 +9,13 @@ dictionaries have an atlas's default sizes, and see 256 positions of each image 
 import sys
 
 import numpy as np
-import timm
 import torch
 from sklearn.model_selection import StratifiedKFold
 from torch import Tensor
 from torch.utils.data import DataLoader
-from torchvision import datasets, transforms
 
 import pyig
+from bench.photos import network_and_photos
 from pyig.effects.ablation import margin
 from pyig.models.discriminative import train_dictionary
 
@@ -26,15 +25,12 @@ COUNTED, TRAINED, EM_ROWS = 1024, 256, 50_000
 
 @torch.no_grad()
 def sample_rows(folder: str) -> tuple[dict[str, Tensor], Tensor]:
-    model = timm.create_model("vgg16.tv_in1k", pretrained=True).to(memory_format=torch.channels_last)
-    scale = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    transform = transforms.Compose([transforms.Resize(224), transforms.CenterCrop(224), transforms.ToTensor(), scale])
-    photos = datasets.ImageFolder(folder, transform)
+    model, photos = network_and_photos("vgg16.tv_in1k", folder)
     torch.manual_seed(0)
     rows: dict[str, list[Tensor]] = {name: [] for name in POOLS}
     for x, _ in DataLoader(photos, 4):
         for name, (stage, _) in POOLS.items():
-            x = model.features[stage](x)
+            x = model.features[stage](x.contiguous(memory_format=torch.channels_last))
             rows[name].append(x.flatten(2).mT[:, torch.randperm(x[0, 0].numel())[:COUNTED]])
     return {name: torch.cat(rows.pop(name)) for name in POOLS}, torch.tensor(photos.targets)
 

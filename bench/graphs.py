@@ -1,6 +1,6 @@
 """The time to choose and draw graphs from a fitted atlas, beside one forward-and-backward pass of its network.
 
-python bench/graphs.py vgg16.atlas zebra photo.jpg
+python -m bench.graphs vgg16.atlas zebra photo.jpg
 
 The atlas must remember its model and its photos, as one from `pyig fit timm:NAME` does. Else name the model last.
 """

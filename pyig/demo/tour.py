@@ -25,12 +25,12 @@ def run(folder: str | os.PathLike[str] = "pyig-demo") -> None:
     print(f"\nThe pictures are in {folder}, each as PNG and SVG. Start with {folder / 'shortcut-graph.png'}.")
 
 
-def shapes_atlas(marked: tuple[int, ...], seed: int = 0) -> tuple[nn.Module, Atlas]:
+def shapes_atlas(marked: tuple[int, ...]) -> tuple[nn.Module, Atlas]:
     """Train a CNN on pictures in which the `marked` classes bear a mark, and fit its atlas."""
-    images, labels, _, _ = draw_shapes(1600, marked, seed)
-    model = train(small_cnn, images, labels, 6, seed)
+    images, labels, _, _ = draw_shapes(1600, marked, seed=0)
+    model = train(small_cnn, images, labels, epochs=6)
     layers = ["stage1", "stage2", "stage3"]
-    return model, fit(model, (images[:800], labels[:800]), layers, n_words=32, class_names=NAMES, random_state=seed)
+    return model, fit(model, (images[:800], labels[:800]), layers, n_words=32, class_names=NAMES, announce=False)
 
 
 def _misread_digit(folder: Path) -> None:
@@ -38,7 +38,7 @@ def _misread_digit(folder: Path) -> None:
     digits = load_digits()
     images, labels = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32), torch.tensor(digits.target)
     seen, unseen = ((images[part], labels[part]) for part in (slice(_TRAINING_DIGITS), slice(_TRAINING_DIGITS, None)))
-    atlas = fit(train(_mlp, *seen, epochs=8), seen, ["fc1", "fc2", "fc3"], n_words=20)
+    atlas = fit(train(_mlp, *seen, epochs=8), seen, ["fc1", "fc2", "fc3"], n_words=20, announce=False)
     paths = [atlas.path(mistake.input, mistake.label) for mistake in atlas.mistakes(unseen)]
     path = max(paths, key=lambda path: path.flawed_layer in atlas.layers[:-1])
     print(f"It misreads {len(paths)} of {len(unseen[1])} new digits. {path}")
@@ -49,7 +49,7 @@ def _misread_digit(folder: Path) -> None:
 def _shortcut(folder: Path) -> None:
     name = NAMES[MARKED]
     print(f"\n2. Two CNNs learn four shapes. In the first one's pictures, every {name} comes with a small red mark.")
-    atlases = {}
+    atlases, graphs = {}, {}
     for kind, marked in (("shortcut", (MARKED,)), ("honest", ())):
         model, atlases[kind] = shapes_atlas(marked)
         like, every = (draw_shapes(400, which, seed=1)[:2] for which in (marked, tuple(range(len(NAMES)))))
@@ -57,9 +57,10 @@ def _shortcut(folder: Path) -> None:
             f"The {kind} network is right on {share_right(model, *like):.0%} of new pictures like its own, "
             f"and on {share_right(model, *every):.0%} when every shape has the mark."
         )
-        _save(atlases[kind].class_graph(name), folder / f"{kind}-graph")
+        graphs[kind] = atlases[kind].class_graph(name)
+        _save(graphs[kind], folder / f"{kind}-graph")
     atlas = atlases["shortcut"]
-    ablation = atlas.class_graph(name).ablation()
+    ablation = graphs["shortcut"].ablation()
     print(f"Their graphs show what each looks at. Without its graph's words, the shortcut network loses:\n{ablation}")
     _save(ablation, folder / "shortcut-ablation")
     fooled = atlas.mistakes(every)[0]

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 _BATCH = 32
 
 
-def train(build: Callable[[], nn.Module], inputs: Tensor, labels: Tensor, epochs: int, seed: int = 0) -> nn.Module:
+def train(build: Callable[[], nn.Module], inputs: Tensor, labels: Tensor, epochs: int) -> nn.Module:
     """Build a classifier and train it, the same way each time, and without touching the global random state."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(0)
         model = build()
         optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, epochs * math.ceil(len(inputs) / _BATCH))

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pyig.effects.choice import Choice, best
+from pyig.effects.choice import Choice
+
+_SHRINKAGE = 0.005  # of a map's positions
 
 
 @torch.inference_mode(False)
@@ -19,19 +21,39 @@ def choose_by_effect(
     """
     upper = logits[:, target] - (logits.mean(1) if versus is None else logits[:, versus])
     seeds = [torch.ones_like(upper)]
-    chosen = {}
+    chosen = {name: Choice([], [], torch.empty(0, 0)) for name in maps}
     for name, lower in reversed(list(maps.items())):
-        found = words[name].to(lower.device)
         gradients = [_carry(upper, lower, seed) for seed in seeds]
-        effects = torch.zeros(len(seeds), int(found.max()) + 1, dtype=torch.float64)
-        for row, gradient in zip(effects, gradients, strict=True):
-            row.index_add_(0, found.flatten().cpu(), (gradient * lower.detach()).sum(-1).flatten().cpu().double())
-        effects /= len(lower)
-        kept = best(effects.sum(0), n)
-        chosen[name] = Choice(kept, effects[:, kept].sum(0).tolist(), effects[:, kept])
+        effects = torch.stack([torch.linalg.vecdot(g, lower.detach()) for g in gradients]).cpu().double()
+        found = words[name].cpu()
+        kept = strongest(effects.sum(0).flatten(1), found.flatten(1), n)
+        if not kept:
+            break
+        edge_effects = torch.stack([_by_word(through_one, found)[kept] for through_one in effects])
+        chosen[name] = Choice(kept, edge_effects.sum(0).tolist(), edge_effects)
         total = sum(gradients)
-        upper, seeds = lower, [total * (found == word)[..., None] for word in kept]
+        upper, seeds = lower, [total * (found == word).to(lower.device)[..., None] for word in kept]
     return chosen
+
+
+def strongest(effects: Tensor, words: Tensor, n: int) -> list[int]:
+    """Choose the `n` words whose positions do most, each, beyond the other positions of their input.
+
+    Both arguments are (B, P). The total effect alone would favour words that merely cover much. A few average positions
+    join each word, so that a rare one cannot win by luck. The words have a positive effect, the greatest first.
+    """
+    positions = effects.shape[1]
+    others = (effects.sum(1, keepdim=True) - effects) / max(positions - 1, 1)
+    sizes = _by_word(torch.ones_like(effects), words)
+    merit = _by_word(effects - others, words) / (sizes + 1 + _SHRINKAGE * positions)
+    totals = _by_word(effects, words).tolist()
+    ranked = merit.argsort(descending=True, stable=True).tolist()
+    return sorted([word for word in ranked if totals[word] > 0][:n], key=totals.__getitem__, reverse=True)
+
+
+def _by_word(values: Tensor, words: Tensor) -> Tensor:
+    """Sum values over each word's positions, per input."""
+    return torch.bincount(words.flatten(), values.flatten()) / len(words)
 
 
 def _carry(upper: Tensor, lower: Tensor, seed: Tensor) -> Tensor:

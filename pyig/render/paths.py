@@ -4,7 +4,6 @@ import matplotlib
 from matplotlib.colors import to_hex
 
 from pyig.graph.parts import INPUT, Branch, Cluster, ClusterMap, Path
-from pyig.graph.tables import OUTPUT
 from pyig.render import tiles
 from pyig.render.drawing import Drawing, Point
 from pyig.render.labels import (
@@ -105,7 +104,7 @@ def draw_cluster_map(clusters: ClusterMap) -> Drawing:
         for index, name in clusters.class_names.items()
     }
     places: dict[tuple[int, int], Point] = {}
-    for depth, (layer, column) in enumerate([*columns.items(), (OUTPUT, classes)]):
+    for depth, (layer, column) in enumerate([*columns.items(), ("prediction", classes)]):
         _heading(drawing, f"layer{depth}", layer, depth * _MAP_COLUMN, -28, _MAP_COLUMN - 40)
         for row, (state, (content, colour)) in enumerate(column.items()):
             place = places[depth, state] = (depth * _MAP_COLUMN, (row + 0.5) * height / len(column))

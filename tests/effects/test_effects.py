@@ -9,6 +9,7 @@ import pyig
 from pyig.demo.shapes import NAMES, draw_shapes, small_cnn
 from pyig.demo.training import train
 from pyig.effects.ablation import margin
+from pyig.effects.gradients import strongest
 
 LAYERS = ["stage1", "stage2", "stage3"]
 
@@ -52,6 +53,13 @@ def test_effects_of_words_and_edges(case, versus):
     for edge in graph.edges:
         gates = chosen | {edge.upper.layer: [edge.upper.word]}
         assert edge.effect == pytest.approx(effect_through(model, images[1], words, edge.lower, gates, lead), abs=1e-4)
+
+
+def test_a_word_does_not_win_by_size_or_by_luck():
+    sizes = torch.tensor([800, 40, 20, 1, 139])  # a background, two parts, a fluke, and a word against the class
+    words = torch.arange(5).repeat_interleave(sizes)[None]
+    effects = torch.tensor([0.1, 0.8, 1.0, 2.0, -0.1], dtype=torch.float64)[words]
+    assert [strongest(effects, words, n) for n in (1, 2, 5)] == [[2], [1, 2], [0, 1, 2, 3]]
 
 
 @pytest.mark.parametrize("versus", [None, 2])

@@ -23,7 +23,9 @@ def share_on_mark(atlas, graph, pictures):
     assert len(image.unique()) >= 0.25 * len(words)
     places = (torch.stack([column, row], 1) + 0.5) * SIDE / words.shape[1]
     to_mark, to_shape = ((places - centres[image]).norm(dim=1) for centres in (pictures.mark_centres, pictures.centres))
-    return float((to_mark < 10).float().mean()), float((to_shape < 14).float().mean())  # they are 24 or more apart
+    # The top field reaches 11 pixels from its centre, and the two things are 24 or more apart.
+    on_mark, on_shape = (to_mark < 12) & (to_mark < to_shape), (to_shape < 16) & (to_shape < to_mark)
+    return float(on_mark.float().mean()), float(on_shape.float().mean())
 
 
 def test_the_top_word_lies_on_the_shortcut(pictures):
