@@ -50,9 +50,8 @@ def main(folder: str) -> None:
         before, after = np.reshape(accuracies, (-1, 2)).T
         gains = after - before
         by_seed = ", ".join(f"{gain:+.3f}" for gain in gains)
-        print(
-            f"| {name} | {before.mean():.3f} | {after.mean():.3f} | {gains.mean():.3f} ± {margin(gains):.3f} | {by_seed} |"
-        )
+        means = f"{before.mean():.3f} | {after.mean():.3f} | {gains.mean():.3f} ± {margin(gains):.3f}"
+        print(f"| {name} | {means} | {by_seed} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,8 @@ def draw_path(path: Path) -> Drawing:
 
     for target, source in sources.items():
         name, own, y = f"class{target}", target == path.predicted, source[1][1]
-        lines = paragraph(path.class_names[target], _END, 17 if own else 14, "white" if own else INK, own, "CENTER")
+        words = shorten(path.class_names[target], 3.5 * _END, 15, own)  # so that the box keeps to its row
+        lines = paragraph(words, _END, 15, "white" if own else INK, own, "CENTER")
         drawing.node(name, card(lines, _MARGIN, BLUE if own else RULE, BLUE if own else PAPER), (right, y))
         _step(drawing, source, (name, (right - _END / 2 - _MARGIN, y)), own, own and _flawed(path, len(path.layers)))
 

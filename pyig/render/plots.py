@@ -1,6 +1,7 @@
 """The ablation test as a bar chart."""
 
 import io
+import textwrap
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -26,7 +27,8 @@ def plot_ablation(ablation: Ablation, kind: str) -> bytes:
     axes.axvline(0, color=INK, linewidth=0.8)
     axes.set_yticks(rows, [f"{row.layer}\n{percent(row.masked)} masked" for row in layers], parse_math=False)
     axes.set_xlabel("drop in logits" + (", with 95% intervals" if ablation.n_images > 1 else ""))
-    axes.set_title(f"{ablation.title}, on {counted(ablation.n_images, 'image')}", parse_math=False, wrap=True)
+    title = f"{ablation.title}, on {counted(ablation.n_images, 'image')}"
+    figure.suptitle(textwrap.fill(title, 60), parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     file = io.BytesIO()
