@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,15 @@ class Checkpoint:
             if stored.kind != "checkpoint":
                 raise FileExistsError(f"{self.path} exists, and is no checkpoint. Move it, or choose another name.")
             parts = storage.unpack(stored, self.path)
-        return parts if all(list(from_all(parts is not None and parts["job"] == self.job))) else None
+        if all(list(from_all(parts is not None and parts["job"] == self.job))):
+            return parts
+        if parts is not None:
+            warnings.warn(
+                f"{self.path} is from a fit with other data, weights, settings or processes. This fit starts anew, and "
+                "replaces it once its words are fitted.",
+                stacklevel=4,
+            )
+        return None
 
     @property
     def due(self) -> bool:

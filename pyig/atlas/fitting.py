@@ -94,6 +94,8 @@ def fit(
         torch.default_generator.manual_seed(int(random_state))  # for datasets that shuffle or augment
         reader = Reader(transform or loaded.transform, takes_grey(loaded.model))
         source = open_source(data, reader)
+        if not source.repeatable and (checkpoint is not None or team()[1] > 1):
+            raise ValueError("Checkpoints and torchrun need data that can be indexed, such as a folder or a Dataset.")
         example = source.first()
         traced = trace(loaded.model, example)
         chosen = default_layers(loaded.model, traced, example) if names is None else named_layers(traced, names)
@@ -113,6 +115,10 @@ def fit(
         weights_seen = signature(loaded.model)
         about = repr((plan, labelling, source.fingerprint, network.batch_size))
         digest = hashlib.sha256(about.encode() + _bytes(weights_seen[0]) + _bytes(example)).hexdigest()
+        if len(set(from_all(digest))) > 1:
+            raise ValueError(
+                "Every process must pass the same model, settings and whole data. pyig shares the data out."
+            )
         vocabulary, survey = _gather(job, look, Checkpoint(checkpoint, digest))
     folder = source.where if isinstance(source, Folder) else None
     own = reader.transform is not loaded.transform

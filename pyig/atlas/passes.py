@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -42,10 +43,10 @@ def from_all(value: T) -> Iterator[T]:
 
 
 def progress(description: str, total: int, unit: str, initial: int = 0) -> tqdm:
-    """A bar with the time left, which appears once a step has taken a second."""
-    return tqdm(
-        desc=description, total=total, unit=unit, initial=initial, delay=1, disable=team()[0] > 0, smoothing=0.1
-    )
+    """A bar with the time left. It appears once a step has taken a second, and writes seldom to a log."""
+    interval = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 5
+    options = {"delay": 1, "mininterval": interval, "smoothing": 0.1, "disable": team()[0] > 0}
+    return tqdm(desc=description, total=total, unit=unit, initial=initial, **options)
 
 
 def passing(

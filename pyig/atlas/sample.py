@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from pyig.atlas.vocabulary import Vocabulary
-from pyig.models import GaussianMixture, LayerHMM, Mixture, RectifiedMixture
+from pyig.models import GaussianMixture, LayerHMM, Mixture, RectifiedMixture, from_state
 from pyig.models.discriminative import train_dictionary
 from pyig.network.layers import Layer
 
@@ -106,12 +106,12 @@ def fit_vocabulary(sample: Sample, plan: Plan, device: torch.device, done: Calla
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # words need not be a maximum
         for layer in plan.n_words:
             if not layer.dense:
-                dictionaries[layer.name] = _fit_dictionary(sample, plan, layer, families[layer], device)
+                dictionaries[layer.name] = _on_cpu(_fit_dictionary(sample, plan, layer, families[layer], device))
                 done(1)
         if dense:
             sizes, tol = [plan.n_words[layer] for layer in dense], _TOLERANCE * sum(layer.units for layer in dense)
             hmm = LayerHMM(sizes, family=[families[layer] for layer in dense], tol=tol, random_state=plan.seed)
-            hmm.fit([sample.rows[layer.name][:, 0].to(device) for layer in dense])
+            hmm = _on_cpu(hmm.fit([sample.rows[layer.name][:, 0].to(device) for layer in dense]))
             done(len(dense))
     return Vocabulary(dictionaries, hmm, tuple(layer.name for layer in dense))
 
@@ -122,6 +122,11 @@ def _fit_dictionary(sample: Sample, plan: Plan, layer: Layer, family: str, devic
     mixture = estimator(plan.n_words[layer], tol=_TOLERANCE * layer.units, random_state=plan.seed)
     mixture.fit(rows[:, : math.ceil(plan.rows(layer, for_em=True) / len(rows))].flatten(0, 1))
     return train_dictionary(mixture, rows, sample.labels.to(device), plan.seed) if plan.discriminative else mixture
+
+
+def _on_cpu(estimator: Any) -> Any:
+    """The estimator as a stored atlas has it, whichever device or process fitted it."""
+    return from_state(*estimator.to_state())
 
 
 def _family(layer: str, sample: Sample, n_words: int, family: str) -> str:

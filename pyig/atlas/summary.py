@@ -17,9 +17,8 @@ def accuracy_note(tables: Tables) -> str | None:
     label, prediction, count = tables.confusions.T
     total = int(count.sum())
     shares = [side.bincount(count.double(), len(tables.class_names)) / total for side in (label, prediction)]
-    chance = min(float(shares[0] @ shares[1]), max(float(shares[0].max()), 1 / len(tables.class_names)))
-    if len(label.unique()) == 1:  # then the network's own shares say nothing
-        chance = 1 / len(tables.class_names)
+    # With one true class, the network's own shares say nothing.
+    chance = max(float(shares[0] @ shares[1]) if len(label.unique()) > 1 else 0, 1 / len(tables.class_names))
     margin = max(0.05, min(3 * math.sqrt(chance * (1 - chance) / total), (1 - chance) / 2))
     if tables.accuracy > chance + margin:
         return None

@@ -20,7 +20,7 @@ from pyig.network.look import Look
 from pyig.network.network import Network
 
 # Added to the input's side. Multiples of the usual strides, so that the growth of a map gives its stride exactly.
-_GROWTH = (384, 1152, 4224)
+_GROWTH = (384, 1152, 2304, 4224)
 _PROBE_PIXELS = 1 << 17  # in one batch
 
 

@@ -193,3 +193,10 @@ def test_the_sample_is_bounded_and_covers_rare_classes_in_sorted_data():
 def test_bad_data(trained, data, message):
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         pyig.fit(trained, data)
+
+
+def test_a_class_that_nothing_was_predicted_as(trained):
+    atlas = pyig.fit(trained, IMAGES[:17], n_words=4, class_names=["blue", "green", "red"])
+    with pytest.raises(ValueError, match=r"'blue' \(10\), 'green' \(7\)"):
+        atlas.class_graph("red")
+    assert atlas.class_graph("green").n_images == 7

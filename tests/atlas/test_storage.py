@@ -2,6 +2,8 @@
 
 import copy
 import shutil
+from collections import OrderedDict
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -113,10 +115,23 @@ def test_an_interrupted_fit_resumes_to_the_same_atlas(trained, tmp_path, monkeyp
     fit(checkpoint=tmp_path / "progress").save(tmp_path / "resumed")
     assert added[6:] == [20, 24, 28]
     torch.testing.assert_close(load_file(tmp_path / "resumed"), load_file(tmp_path / "whole"), rtol=0, atol=0)
-    fit(seed=1, checkpoint=tmp_path / "progress")
+    with pytest.warns(UserWarning, match="starts anew"):
+        fit(seed=1, checkpoint=tmp_path / "progress")
     assert added[9:] == list(range(0, 30, 4))
 
 
 def test_a_checkpoint_never_replaces_another_file(stored, trained):
     with pytest.raises(FileExistsError, match="no checkpoint"):
         pyig.fit(trained, IMAGES, checkpoint=stored[1])
+
+
+def test_awkward_names_are_stored_and_drawn_as_typed(trained, tmp_path):
+    layers, classes = ["output", "a/b:<i>", "back\\slash"], ["<b>", '"x" $y$', "</script>"]
+    model = torch.nn.Sequential(
+        OrderedDict(zip([*layers, "head"], [trained[:3], trained[3:6], trained[6:10], trained[10]], strict=True))
+    )
+    pyig.fit(model, (IMAGES, LABELS), layers, 3, class_names=classes).save(tmp_path / "a.atlas")
+    atlas = pyig.load(tmp_path / "a.atlas", model)
+    assert (atlas.layers, atlas.class_names) == (layers, classes)
+    svg = ElementTree.fromstring(drawn(atlas.image_graph(IMAGES[-1], rank="likelihood"), tmp_path / "g.svg"))
+    assert {*layers, "</script>"} <= {text.strip() for text in svg.itertext()}
