@@ -47,6 +47,7 @@ struct Bucket {
         const T* row = entries[i].row + unit;
         const Vec<T> weight = splat(entries[i].weight);
         PYIG_UNROLL for (int v = 0; v < V; v++) {
+          __builtin_prefetch(row + kUnits + v * W, 0, 2);  // for the next block of units
           const Vec<T> x = load(row + v * W), u = x - centre[v];
           Vec<T> w = weight;
           if constexpr (Rectified) {

@@ -22,7 +22,7 @@ class Exact {
   std::atomic<bool> moderate = true;  // and far inside float32's
 
   Exact(const Context& context, const Components& c)
-      : K(c.K), D(c.D), width(round_up(D, kInts)), rectified(c.rectified), table_(K * kFields * width), peak_(K) {
+      : K(c.K), D(c.D), width(round_up(D, kInts)), rectified(c.rectified), table_(K * kFields * width), peak_(K), far_(K) {
     valid = parallel(count_parts(context, K, D * 8), K, [&](Part part) {
       bool ok = true;
       for (int64_t k = part.begin; k < part.end; k++) ok &= rectified ? pack<true>(c, k) : pack<false>(c, k);
@@ -35,25 +35,18 @@ class Exact {
   double peak(int64_t k) const { return peak_[k]; }
 
   // One unit, or one vector of units, by what `get` makes of a pointer.
-  template <class Get>
+  template <bool Far = true, class Get>
   PYIG_INLINE auto unit(int64_t k, int64_t d, Get get) const {
+    using V = decltype(get(table_));
     const T* p = table_ + k * kFields * width + d;
-    return Unit<decltype(get(p))>{get(p), get(p + width), get(p + 2 * width), get(p + 3 * width), get(p + 4 * width)};
+    const V mean = get(p), toll = get(p + 2 * width);
+    return Unit<V>{mean, get(p + width), Far ? get(p + 3 * width) : V{}, mean > 0 ? V{} : toll, mean > 0 ? toll : V{}};
   }
-  PYIG_INLINE Unit<Vec<T>> units(int64_t k, int64_t d) const { return unit(k, d, load<T>); }
 
   // Lanes run over units.
   template <bool Rectified>
   PYIG_INLINE double score(const T* x, int64_t k) const {
-    constexpr int W = kLanes<T>;
-    double total = peak_[k];
-    for (int64_t first = 0; first < width; first += kUnitsPerSum * W / 4) {
-      const int64_t last = std::min<int64_t>(first + kUnitsPerSum * W / 4, width);
-      Vec<T> sum{};
-      for (int64_t d = first; d < last; d += W) sum = units(k, d).template add_cost<Rectified>(sum, load(x + d));
-      total -= sum_of(sum);
-    }
-    return total;
+    return peak_[k] - (far_[k] ? cost<Rectified, true>(x, k) : cost<Rectified, false>(x, k));
   }
 
   // Writes scores[k * kTileRows + row]. Lanes run over rows, so any K and D fill them, and each parameter that
@@ -71,9 +64,23 @@ class Exact {
   }
 
  private:
-  static constexpr int kFields = 5, kStrip = kRegisters / 4;
-  Buffer<T> table_;  // (K, the fields of Unit, width)
+  static constexpr int kFields = 4, kStrip = kRegisters / 4;
+  Buffer<T> table_;  // (K, 4, width): mean, scale, toll and low
   Buffer<double> peak_;
+  Buffer<bool> far_;  // whether the means' low bits matter. Reading them is a third of a score's memory traffic.
+
+  template <bool Rectified, bool Far>
+  PYIG_INLINE double cost(const T* x, int64_t k) const {
+    constexpr int W = kLanes<T>, kStep = kUnitsPerSum * W / 4;
+    double total = 0;
+    for (int64_t first = 0; first < width; first += kStep) {
+      Vec<T> sum{};
+      for (int64_t d = first; d < std::min(first + kStep, width); d += W)
+        sum = unit<Far>(k, d, load<T>).template add_cost<Rectified>(sum, load(x + d));
+      total += sum_of(sum);
+    }
+    return total;
+  }
 
   template <bool Rectified>
   bool pack(const Components& c, int64_t k) {
@@ -81,17 +88,20 @@ class Exact {
     T* out = table_ + k * kFields * w;
     for (int field = 0; field < kFields; field++) std::fill_n(out + field * w + n, w - n, T(0));
     const double *mean = c.mean + k * n, *std = c.std + k * n;
-    double base = 0, faults = 0, extremes = 0;
-#pragma omp simd reduction(+ : base, faults, extremes)
+    double base = 0, faults = 0, extremes = 0, lost = 0;
+#pragma omp simd reduction(+ : base, faults, extremes, lost)
     for (int64_t d = 0; d < n; d++) {
-      const UnitTerms terms = unit_terms<Rectified>(mean[d], std[d]);
-      const Unit<T> u = make_unit<T>(mean[d], std[d], terms.toll);
-      out[d] = u.mean, out[w + d] = u.scale, out[2 * w + d] = u.low, out[3 * w + d] = u.on, out[4 * w + d] = u.off;
+      const double m = T(mean[d]) == 0 ? 0.0 : mean[d];  // the toll's side is read from the stored mean
+      const UnitTerms terms = unit_terms<Rectified>(m, std[d]);
+      const Unit<T> u = make_unit<T>(m, std[d], terms.toll);
+      out[d] = u.mean, out[w + d] = u.scale, out[2 * w + d] = T(terms.toll), out[3 * w + d] = u.low;
+      lost += double(u.low) * u.low;
       base += terms.base;
       faults += unit_in_range<T>(mean[d], std[d]) ? 0.0 : 1.0;
       extremes += (std::fabs(mean[d]) < 1e20) & (std[d] < 1e20) & (std[d] > 1e-20) ? 0.0 : 1.0;
     }
     if (extremes > 0) moderate = false;
+    far_[k] = lost > 1e-8 / n;  // else they move a typical row's score by under 1.5e-4 nats, and mostly by far less
     peak_[k] = c.log_weight[k] - base;
     return faults == 0 && c.log_weight[k] < kInfinity;
   }

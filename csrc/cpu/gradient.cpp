@@ -37,7 +37,7 @@ void input_gradient(const Exact<T>& exact, const Tile<T>& x, const Tile<T>& grad
         value[i] = load(x.row(row) + d), weight[i] = grad.row(row);
       }
       for (int64_t k = 0; k < exact.K; k++) {
-        Unit<Vec<T>> u = exact.units(k, d);
+        Unit<Vec<T>> u = exact.unit(k, d, load<T>);
         u.low *= u.scale, u.scale *= u.scale;
         PYIG_UNROLL for (int i = 0; i < R; i++) sum[i] += weight[i][k] * u.distance(value[i]);
       }

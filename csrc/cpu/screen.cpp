@@ -1,18 +1,13 @@
 #include "cpu/screen.h"
 
-#include <cstdlib>
-
 namespace pyig {
 namespace {
 
 constexpr double kTop = 32767;
 constexpr int kTollsPerNat = 32;
-constexpr int kPanelVectors = 8;
+// A panel of components and a block of units share the L1 cache.
+constexpr int kPanelVectors = 8, kBlock = 64;
 constexpr uint32_t kNever = 0xffffffff;
-double tune(const char* name, double value) {
-  const char* s = getenv(name);
-  return s ? atof(s) : value;
-}
 
 }  // namespace
 
@@ -39,7 +34,7 @@ void Screen::choose_scales(const Components& c) {
     curvature += std::log(precision[d] / K_ * reach * reach) / D;
   }
   // Finer steps tighten the bound, but widen more components and wrap sooner.
-  const double steps = kTop * kTop / (std::exp(curvature) * std::max(tune("ALPHA", 8), D / 32.0));
+  const double steps = kTop * kTop / (std::exp(curvature) * std::max(48.0, D / 32.0));
   per_nat_ = std::exp2(std::round(std::clamp(std::log2(steps), 10.0, std::min(19.0, 26 - std::log2(D)))));
   const double most = kTop * kTop / per_nat_;
   for (int64_t k = 0; k < K_; k++) {
@@ -48,8 +43,7 @@ void Screen::choose_scales(const Components& c) {
         larger(slope[d], std::fabs(mean[d] - centre_[d]) / (std[d] * std[d] * inverse_reach_[d]));
   }
   // The steps of t: few keep its weight precise, and more are needed for a steep one to fit.
-  const double least = tune("F1", 4096);
-  for (int64_t d = 0; d < D; d++) steps_[d] = float(std::clamp(kTop * slope[d] / most, least, kTop));
+  for (int64_t d = 0; d < D; d++) steps_[d] = float(std::clamp(kTop * slope[d] / most, 4096.0, kTop));
 }
 
 // Writes one component's weights. Returns, in nats, its cost before any unit is listed and its lowest possible cost.
@@ -57,7 +51,7 @@ template <bool Rectified, class T>
 std::pair<double, double> Screen::pack(const Components& c, const Exact<T>& exact, int64_t k) {
   const int64_t D = c.D, stride = unit_stride(), lane = k % panel_;
   const double *mean = c.mean + k * D, *std = c.std + k * D, per_nat = per_nat_, nats = 1 / per_nat;
-  const double toll_limit = (kTop / block_ - 1) / kTollsPerNat;  // a block's tolls must sum within 16 bits
+  const double toll_limit = (kTop / kBlock - 1) / kTollsPerNat;  // a block's tolls must sum within 16 bits
   int32_t* out = weights_ + k / panel_ * width_ * stride;
   double start = -exact.peak(k), dip = 0;
   for (int64_t first = 0; first < D; first += 64) {
@@ -107,10 +101,9 @@ Screen::Screen(const Context& context, const Components& c, const Exact<T>& exac
       inverse_reach_(width_, 0.0f),
       steps_(width_, 0.0f),
       common_toll_(width_, 0.0f) {
-  const int64_t vectors = ceil_div(K_, kInts), panels = ceil_div(vectors, int(tune("PANEL", kPanelVectors)));
+  const int64_t vectors = ceil_div(K_, kInts), panels = ceil_div(vectors, kPanelVectors);
   panel_ = int(ceil_div(vectors, panels) * kInts);
   padded_ = panels * panel_;
-  block_ = int(tune("BLOCK", 64));
   choose_scales(c);
 
   const int64_t panel_size = width_ * unit_stride();
@@ -133,16 +126,16 @@ Screen::Screen(const Context& context, const Components& c, const Exact<T>& exac
 
 Screen::Bounds::Bounds(const Screen& screen)
     : screen_(screen),
-      features_(round_up(screen.width_, screen.block_) * (kTileRows + 1)),
-      places_(round_up(screen.width_, screen.block_) * (kTileRows + 1)),
-      ends_(ceil_div(screen.width_, screen.block_) * (kTileRows + 1), 0),
+      features_(round_up(screen.width_, kBlock) * (kTileRows + 1)),
+      places_(round_up(screen.width_, kBlock) * (kTileRows + 1)),
+      ends_(ceil_div(screen.width_, kBlock) * (kTileRows + 1), 0),
       costs_(kTileRows * screen.padded_) {}
 
 template <bool Rectified, class T>
 void Screen::Bounds::list(const Tile<T>& x) {
   using Floats = Vec<float>;
   const Screen& s = screen_;
-  const int64_t width = s.width_, size = s.block_;
+  const int64_t width = s.width_;
   const int32_t stride = int32_t(s.unit_stride() * sizeof(int32_t));
   const float *inverse_reach = s.inverse_reach_, *steps = s.steps_, *common_toll = s.common_toll_;
   const float half_step = float(0.501 / s.per_nat_);
@@ -152,12 +145,12 @@ void Screen::Bounds::list(const Tile<T>& x) {
   for (int i = 0; i < x.rows; i++) {
     const T* row = x.row(i);
     Floats slack{};
-    for (int64_t first = 0, block = 0; first < width; first += size, block++) {
+    for (int64_t first = 0, block = 0; first < width; first += kBlock, block++) {
       int32_t *features = features_ + first * (kTileRows + 1), *places = places_ + first * (kTileRows + 1);
       int32_t* ends = ends_ + block * (kTileRows + 1);
       int n = ends[i];
       Ints place = iota() * stride;
-      for (int64_t d = first; d < std::min(first + size, width); d += kInts, place += kInts * stride) {
+      for (int64_t d = first; d < std::min(first + kBlock, width); d += kInts, place += kInts * stride) {
         Floats u;
         if constexpr (sizeof(T) == 4) {
           u = Rectified ? load(row + d) : load(row + d) - load(centre + d);
@@ -189,7 +182,7 @@ template <bool Rectified, int Vectors>
 void Screen::Bounds::add_block(int rows, int64_t first_component, int64_t block) {
   constexpr int kTollVectors = (Vectors + 1) / 2;
   const Screen& s = screen_;
-  const int64_t first = block * s.block_, padded = s.padded_;
+  const int64_t first = block * kBlock, padded = s.padded_;
   const int32_t *features = features_ + first * (kTileRows + 1), *places = places_ + first * (kTileRows + 1);
   const int32_t* ends = ends_ + block * (kTileRows + 1);
   const char* weights =
@@ -220,9 +213,9 @@ template <class T>
 void Screen::Bounds::compute(const Tile<T>& x) {
   with_flag(screen_.rectified_, [&](auto rectified) {
     list<rectified>(x);
-    with_count<16>(screen_.panel_ / kInts, [&]<int V>() {
+    with_count<kPanelVectors>(screen_.panel_ / kInts, [&]<int V>() {
       for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_)
-        for (int64_t block = 0; block * screen_.block_ < screen_.width_; block++)
+        for (int64_t block = 0; block * kBlock < screen_.width_; block++)
           add_block<rectified, V>(x.rows, k, block);
     });
   });

@@ -51,7 +51,7 @@ class Screen {
  private:
   int64_t K_, width_, padded_;
   bool rectified_;
-  int panel_, block_;  // components and units whose weights share the L1 cache
+  int panel_;  // components screened side by side
   double per_nat_, ceiling_;
   Buffer<double> centre_;
   Buffer<float> inverse_reach_, steps_, common_toll_;  // (width)
