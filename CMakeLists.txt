@@ -18,7 +18,7 @@ function(add_backend name)
   target_include_directories(_${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_compile_definitions(_${name} PRIVATE PYIG_MODULE=_${name})
   target_compile_options(_${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
-  install(TARGETS _${name} LIBRARY DESTINATION pyig/ops)
 endfunction()
 
 add_subdirectory(csrc/cpu)
+add_subdirectory(csrc/cuda)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyig import ops, reference
+from pyig.ops.backend import is_built, obstacle
 
 
 def _tolerance(log_likelihood: Tensor) -> Tensor:
@@ -181,15 +182,25 @@ def errors(device: torch.device) -> Iterator[tuple[str, float]]:
 def report() -> tuple[str, bool]:
     """Give a table of each op's worst error on each back end, and whether all pass."""
     worst: dict[str, dict[str, float]] = {}
+
+    def run(backend: str, device: torch.device) -> None:
+        for op, error in errors(device):
+            row = worst.setdefault(op, {})
+            row[backend] = max(row.get(backend, 0.0), error)
+
     for backend in ops.backends():
         with ops.use_backend(backend):
-            for op, error in errors(torch.device("cpu")):
-                row = worst.setdefault(op, {})
-                row[backend] = max(row.get(backend, 0.0), error)
+            run(backend, torch.device("cpu"))
+    notes = []
+    for device in [torch.device("cuda", i) for i in range(torch.cuda.device_count())] or [torch.device("cuda")]:
+        if reason := obstacle(device):
+            notes.append(f"{device} was not checked (its kernels are {'' if is_built('cuda') else 'not '}built): {reason}")
+        else:
+            run(str(device), device)
     names = list(worst["log_prob"])
     lines = ["Worst error against the float64 reference, as a share of the tolerance:", ""]
     lines.append(" " * 22 + "".join(f"{name:>14}" for name in names))
     for op, row in worst.items():
         lines.append(f"{op:22}" + "".join(f"{'' if e <= 1 else 'FAILED ':>7}{e:7.3f}" for e in row.values()))
     passed = all(error <= 1 for row in worst.values() for error in row.values())
-    return "\n".join([*lines, "", "Every op passed." if passed else "Some ops FAILED."]), passed
+    return "\n".join([*lines, "", *notes, "Every op passed." if passed else "Some ops FAILED."]), passed

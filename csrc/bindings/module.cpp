@@ -105,6 +105,9 @@ PYBIND11_MODULE(PYIG_MODULE, module) {
     return std::make_unique<Mixture>(Arg<Components>::get(wire));
   }));
   module.def("instruction_sets", instruction_sets);
+#ifdef PYIG_CUDA
+  module.def("device_problem", device_problem);
+#endif
   bind(module, "log_prob", log_prob);
   bind(module, "log_prob_backward", log_prob_backward);
   bind(module, "assign", assign);

@@ -2,7 +2,7 @@
 //
 // An op that returns bool gives false when it met a value that it cannot take (NaN, infinity, a negative
 // activation for the rectified family, a deviation that is not positive), and Python then finds out where.
-// A back end that cannot know without waiting for its device returns true and writes NaN instead.
+// A back end that cannot know without waiting for its device returns true and writes NaN (or counts of -1).
 // Raw pointers are contiguous. Outputs arrive uninitialised.
 #pragma once
 
@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "common/types.h"
@@ -67,5 +68,8 @@ bool viterbi(const Context&, const Chain&, int64_t* states, double* log_joint);
 
 // counts is (upper.words, lower.words). False for a word outside its range.
 bool cooccurrence(const Context&, int64_t B, WordMap upper, WordMap lower, Span down, Span across, int64_t* counts);
+
+// CUDA back ends alone: why the kernels cannot run on this device, or nothing if they can.
+std::string device_problem(int device);
 
 }  // namespace pyig

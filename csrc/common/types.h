@@ -15,6 +15,10 @@ namespace pyig {
 // A posterior this many nats below its row's best (under 1e-7) counts as zero.
 constexpr double kLiveMargin = 16.2;
 
+// Forward-backward raises scaled probabilities under kTiny to it, so nothing underflows and the result can only be
+// too large, by at most kTiny times the largest backward factor. That is trusted until a factor reaches kTrusted.
+constexpr double kTiny = 1e-100, kTrusted = 1e80;
+
 // In the order of DTYPES in pyig/ops/backend.py.
 enum class Dtype { f32, f64, f16, bf16, u8, i8, u16, i16, u32, i32, u64, i64 };
 

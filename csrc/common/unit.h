@@ -54,16 +54,21 @@ struct Sums {
   double zeros, positives, first, second;
 };
 
+// The same sums, about a centre that is `shift` higher.
+PYIG_INLINE Sums recentred(Sums s, double shift) {
+  const double first = s.first - shift * s.positives;
+  return {s.zeros, s.positives, first, s.second - shift * (s.first + first)};
+}
+
 struct UnitGradient {
   double mean, std;
 };
 
 // The gradient of Σ weight · log p(x), from sums about a centre near the mean.
 PYIG_INLINE UnitGradient unit_gradient(Sums s, double centre, double mean, double std) {
-  const double shift = mean - centre, tau = 1 / std, gamma = mean * tau;
-  const double first = s.first - shift * s.positives, second = s.second - shift * (s.first + first);
-  const double pull = s.zeros * Tails(gamma).hazard(gamma);
-  return {tau * (tau * first - pull), tau * (tau * tau * second - s.positives + pull * gamma)};
+  s = recentred(s, mean - centre);
+  const double tau = 1 / std, gamma = mean * tau, pull = s.zeros * Tails(gamma).hazard(gamma);
+  return {tau * (tau * s.first - pull), tau * (tau * tau * s.second - s.positives + pull * gamma)};
 }
 
 }  // namespace pyig

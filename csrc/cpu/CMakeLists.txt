@@ -11,6 +11,7 @@ function(add_cpu_backend name)
     target_compile_options(_${name} PRIVATE -fopenmp)
     target_link_options(_${name} PRIVATE -fopenmp)
   endif()
+  install(TARGETS _${name} LIBRARY DESTINATION pyig/ops)
 endfunction()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

@@ -1,8 +1,7 @@
 // Forward-backward and Viterbi, in float64, with lanes over a layer's states.
 //
-// Forward-backward runs on scaled probabilities, where a step is a small matrix product. Probabilities under
-// kTiny are raised to it, so nothing underflows and the result can only be too large, by at most kTiny times
-// the largest backward factor. A row whose factors reach kTrusted is done again in logarithms.
+// Forward-backward runs on scaled probabilities, where a step is a small matrix product. A row for which
+// that cannot be trusted (see kTiny) is done again in logarithms.
 #include <cfloat>
 
 #include "cpu/rows.h"
@@ -10,7 +9,6 @@
 namespace pyig {
 namespace {
 
-constexpr double kTiny = 1e-100, kTrusted = 1e80;
 constexpr int kRows = 32, kStrip = 4, W = kLanes<double>;
 using Doubles = Vec<double>;
 

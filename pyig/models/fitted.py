@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyig.models.chain import Chain
 from pyig.models.rows import Rows
+from pyig.ops.backend import defers_errors
 
 # Each estimator's last chain, with a copy of the attributes that it was made from. Packing costs more than a small
 # call does. It is kept out here so that estimators pickle, clone and compare as plain attributes.
@@ -91,7 +92,7 @@ class Fitted(DensityMixin, BaseEstimator, ABC):
         with rows.explained(chain.rectified):
             parts = zip(*(f(chain, batch.layers) for batch in rows.batches(chain.batch_rows())), strict=True)
             results = [torch.cat(part) if len(part) > 1 else part[0] for part in parts]
-            if not results[-1].is_cpu and results[-1].isnan().any():
+            if defers_errors(rows.device) and results[-1].isnan().any():
                 raise ValueError("The log-likelihood of X is NaN.")
         return list(map(rows.give_back, results))
 

@@ -11,6 +11,7 @@ from scipy.sparse import issparse
 from sklearn.utils import check_array
 from torch import Tensor
 
+from pyig.models.transfer import send
 from pyig.ops import checks
 
 Array = np.ndarray | Tensor
@@ -116,8 +117,8 @@ class Rows:
             yield block
 
     def _cut(self, block: list[Array], rows: slice | np.ndarray) -> Batch:
-        weight = None if self._weight is None else self._weight[rows].to(self.device)
-        return Batch([as_tensor(x[rows]).to(self.device) for x in block], weight)
+        weight = None if self._weight is None else send(self._weight[rows], self.device)
+        return Batch([send(as_tensor(x[rows]), self.device) for x in block], weight)
 
     def batches(self, most: int) -> Iterator[Batch]:
         """All rows in order, at most `most` at a time. Empty data gives one empty batch."""

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,6 +17,11 @@ from torch import Tensor
 _ORDER = "float32 float64 float16 bfloat16 uint8 int8 uint16 int16 uint32 int32 uint64 int64"
 DTYPES = {getattr(torch, name): code for code, name in enumerate(_ORDER.split())}
 DTYPES[torch.bool] = DTYPES[torch.uint8]
+
+# The CUDA sources built for the CPU by tests/cuda/emulation. It refuses a launch on the default device or stream,
+# and its scratch starts as NaN.
+EMULATED = "emulated"
+_EMULATED_CONTEXT = (0, 1, 1, lambda size: torch.full((size,), 0xFF, dtype=torch.uint8, device="cpu"))
 
 _chosen: ContextVar[str | None] = ContextVar("pyig_backend", default=os.environ.get("PYIG_CPU") or None)
 
@@ -34,7 +40,7 @@ def backends() -> list[str]:
 
 @cache
 def _cpu_kernels(name: str | None) -> ModuleType:
-    if name is not None and name not in backends():
+    if name is not None and name not in backends() and not (name == EMULATED and is_built(name)):
         raise ValueError(f"This machine has no CPU back end {name!r}. Choose from {', '.join(backends())}.")
     return import_module(f"pyig.ops._{name or backends()[0]}")
 
@@ -50,15 +56,55 @@ def use_backend(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
+@cache
+def is_built(name: str) -> bool:
+    return find_spec(f"pyig.ops._{name}") is not None
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Say why the ops do not run on this device, and what to do about it. None if they do."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        return f"pyig has no kernels for {device}. Move the data with .cpu()."
+    if not is_built("cuda"):
+        return (
+            f"This build of pyig has no kernels for {device}. Install it again with nvcc 12 or 13 on PATH "
+            "(and without pip's cache), or move the data with .cpu()."
+        )
+    if not torch.cuda.is_available():
+        return "torch sees no CUDA device."
+    return _cuda_obstacle(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@cache
+def _cuda_obstacle(index: int) -> str | None:
+    if problem := import_module("pyig.ops._cuda").device_problem(index):
+        return (
+            f"pyig's kernels do not run on cuda:{index} ({problem}). Update the driver, or install pyig again with "
+            "an nvcc no newer than the driver and PYIG_CUDA unset, or move the data with .cpu()."
+        )
+    return None
+
+
 def has_kernels(device: torch.device | str) -> bool:
     """Tell whether the ops run on this device."""
-    return torch.device(device).type == "cpu"
+    return obstacle(torch.device(device)) is None
+
+
+def defers_errors(device: torch.device) -> bool:
+    """Tell whether an op answers a bad value with NaN, because raising would mean waiting for the device."""
+    return device.type != "cpu" or _chosen.get() == EMULATED
 
 
 def backend_for(device: torch.device) -> Backend:
-    if not has_kernels(device):
-        raise RuntimeError(f"This build of pyig has no kernels for {device}. Move the data with .cpu().")
-    return Backend(_cpu_kernels(_chosen.get()), (torch.get_num_threads(), 0, 0, None))
+    if reason := obstacle(device):
+        raise RuntimeError(reason)
+    if device.type == "cuda":
+        stream, empty = torch.cuda.current_stream(device), partial(torch.empty, dtype=torch.uint8, device=device)
+        return Backend(import_module("pyig.ops._cuda"), (0, stream.device_index, stream.cuda_stream, empty))
+    name = _chosen.get()
+    return Backend(_cpu_kernels(name), _EMULATED_CONTEXT if name == EMULATED else (torch.get_num_threads(), 0, 0, None))
 
 
 def matrix(tensor: Tensor) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, doubles, matrix, pointer, result_dtype
+from pyig.ops.backend import backend_for, defers_errors, doubles, matrix, pointer, result_dtype
 from pyig.ops.library import register
 
 
@@ -118,7 +118,7 @@ def forward_backward(
     path can explain has log-likelihood -inf and posteriors of 0.
     """
     emissions = list(log_emissions)
-    if row_weight is not None and not torch.compiler.is_compiling() and getattr(row_weight, "is_cpu", False):
+    if isinstance(row_weight, Tensor) and not torch.compiler.is_compiling() and not defers_errors(row_weight.device):
         checks.check_finite("row_weight", row_weight.reshape(-1))
     out = _forward_backward(emissions, log_initial, list(log_transitions), row_weight)
     return Smoothed(out[0].to(out[1].dtype), out[1 : len(emissions) + 1], out[len(emissions) + 1 :])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, doubles, matrix, pointer, result_dtype
+from pyig.ops.backend import backend_for, defers_errors, doubles, matrix, pointer, result_dtype
 from pyig.ops.stats import Stats, describe, empty_stats
 
 
@@ -95,6 +95,6 @@ def _normalised(row_weight: Tensor) -> tuple[Tensor, Tensor | None]:
         return row_weight, None
     least, most = row_weight.aminmax()
     scale = torch.where((least >= 0) & (most <= checks.LARGEST), most.clamp_min(1e-300), math.nan)
-    if scale.is_cpu and scale.isnan():
+    if not defers_errors(scale.device) and scale.isnan():
         checks.check_weights("row_weight", row_weight)
     return row_weight / scale, scale

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, doubles
+from pyig.ops.backend import backend_for, defers_errors, doubles
 from pyig.ops.library import register
 
 
@@ -142,7 +142,7 @@ def _maximize(
     current = (0, mean.data_ptr(), std.data_ptr(), K, D, rectified)
     update = (exact, min_std, strength, variance.data_ptr(), rate.data_ptr())
     kernels.maximize(context, describe(*stats), current, update, *(t.data_ptr() for t in out))
-    if mean.is_cpu and not math.isfinite(out[2].sum() + stats[0].sum()):
+    if not defers_errors(mean.device) and not math.isfinite(out[2].sum() + stats[0].sum()):
         for name, weights in (("stats.count", count), ("prior.variance", variance), ("prior.rate", rate)):
             checks.check_weights(name, weights)
         checks.check_normals(mean, std)

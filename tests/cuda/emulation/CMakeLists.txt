@@ -1,0 +1,7 @@
+# The CUDA sources as plain C++, with this folder's headers in the place of CUDA's. It is never installed.
+set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+add_backend(emulated ${sources} device.cpp)
+target_compile_definitions(_emulated PRIVATE PYIG_CUDA)
+target_include_directories(_emulated PRIVATE .)
+# Shared memory is one untyped array, and shadow stacks would refuse the fibres' jumps.
+target_compile_options(_emulated PRIVATE -O2 -fno-strict-aliasing -fcf-protection=none -fvisibility=hidden)
