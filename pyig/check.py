@@ -194,7 +194,7 @@ def report() -> tuple[str, bool]:
     notes = []
     for device in [torch.device("cuda", i) for i in range(torch.cuda.device_count())] or [torch.device("cuda")]:
         if reason := obstacle(device):
-            notes.append(f"{device} was not checked (its kernels are {'' if is_built('cuda') else 'not '}built): {reason}")
+            notes.append(f"{device} is {'built, but not checked' if is_built('cuda') else 'not built'}: {reason}")
         else:
             run(str(device), device)
     names = list(worst["log_prob"])

@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(kGatherWarps* kWarp, U == 2 ? 4 : 3)
         for (int u = 0; u < U; u++) running[u].add(values[i * U + u], weight, rectified);
       }
     }
+    __syncwarp();
     any |= queued > 0, queued = 0;
     if (!found) break;
   }
