@@ -1,6 +1,7 @@
 """The object that users hold."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from pyig.atlas import explain, storage
 from pyig.atlas.explain import Class
 from pyig.atlas.fitted import Fitted
 from pyig.atlas.mistakes import Mistake, mistakes
+from pyig.atlas.report import Report, report
 from pyig.atlas.summary import summary
 from pyig.atlas.views import ClusterMapView, GraphView, MistakeView, PathView
 from pyig.graph.paths import cluster_map
@@ -98,6 +100,13 @@ class Atlas:
     def counts(self, upper_layer: str) -> Tensor:
         """Count how often each word of the layer below lies in the field of each word of this one, or of "output"."""
         return self.fitted.counts(upper_layer)
+
+    def report(self, path: str | os.PathLike[str], data: Any = None, classes: Iterable[Class] | None = None) -> Report:
+        """Write the explorer, one HTML file, with the mistakes on labelled `data`. The result shows it in a notebook.
+
+        `classes` get graphs by effect, and their mistakes are explained first. By default they are the 16 largest.
+        """
+        return report(self.fitted, path, data, classes)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the atlas to one file, for `pyig.load`."""

@@ -16,6 +16,7 @@ from pyig.graph.likelihood import choose_by_likelihood, image_counts
 from pyig.graph.parts import Explained, Graph, Path
 from pyig.graph.tables import Tables
 from pyig.network.names import class_index
+from pyig.network.network import Run
 
 Class = str | SupportsIndex
 
@@ -23,7 +24,10 @@ EFFECT_IMAGES = 16  # that a class graph by effect rests on
 _BATCH = 8
 
 
-def class_graph(fitted: Fitted, target: Class, versus: Class | None, n: int, rank: str) -> Graph:
+def class_graph(
+    fitted: Fitted, target: Class, versus: Class | None, n: int, rank: str, run: Run | None = None
+) -> Graph:
+    """Graphs by effect can share one `run`, with gradients, of the class's inputs."""
     tables = fitted.tables
     _check_options(n, rank)
     index, rival = _classes(tables, target, versus)
@@ -33,20 +37,26 @@ def class_graph(fitted: Fitted, target: Class, versus: Class | None, n: int, ran
         n_images = int(tables.class_sizes[index])
         chosen = choose_by_likelihood(tables, counts, index, rival, n)
     else:
-        inputs = fitted.class_inputs(index, EFFECT_IMAGES)
-        n_images = len(inputs)
-        run = fitted.network.run(inputs, fitted.layer_names, grad=True)
+        run = run or fitted.network.run(fitted.class_inputs(index, EFFECT_IMAGES), fitted.layer_names, grad=True)
+        n_images = len(run.logits)
         chosen = choose_by_effect(run.logits, run.maps, fitted.words_of(run.maps), index, rival, n)
     top, nodes, edges = assemble(tables, chosen, counts, index, None)
     return _graph(tables, index, rival, rank=rank, n_images=n_images, target=top, nodes=nodes, edges=edges)
 
 
 def image_graph(
-    fitted: Fitted, example: Tensor, target: Class | None, versus: Class | None, n: int, rank: str
+    fitted: Fitted,
+    example: Tensor,
+    target: Class | None,
+    versus: Class | None,
+    n: int,
+    rank: str,
+    run: Run | None = None,
 ) -> Graph:
+    """Graphs can share one `run`, with gradients, of the example."""
     tables = fitted.tables
     _check_options(n, rank)
-    run = fitted.network.run(example[None], fitted.layer_names, grad=rank == "effect")
+    run = run or fitted.network.run(example[None], fitted.layer_names, grad=rank == "effect")
     reading = fitted.read_run(run)
     predicted = int(reading.logits[0].argmax())
     index, rival = _classes(tables, predicted if target is None else target, versus)

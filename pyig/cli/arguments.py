@@ -42,6 +42,9 @@ def parser() -> ArgumentParser:
     report = command("report", "write the explorer, one HTML file")
     _add_atlas(report)
     report.add_argument("--data", metavar="FOLDER", help="labelled images whose mistakes are to be shown")
+    report.add_argument(
+        "--class", dest="classes", action="append", metavar="CLASS", help="a class to cover in full; can be repeated"
+    )
     report.add_argument("-o", "--output", required=True, help="an .html file")
 
     command("check", "show which back ends are built, and test each op against the reference")

@@ -119,7 +119,7 @@ def report(args: Namespace) -> None:
     atlas = _open(args)
     if args.data is not None and not atlas.fitted.has_data:
         atlas = _open(args, args.data)
-    atlas.report(args.output, data=args.data)
+    atlas.report(args.output, data=args.data, classes=args.classes)
     print(f"Wrote {args.output}.")
 
 

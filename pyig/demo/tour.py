@@ -21,8 +21,9 @@ def run(folder: str | os.PathLike[str] = "pyig-demo") -> None:
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     _misread_digit(folder)
-    _shortcut(folder)
+    explorer = _shortcut(folder)
     print(f"\nThe pictures are in {folder}, each as PNG and SVG. Start with {folder / 'shortcut-graph.png'}.")
+    print(f"Then open {explorer} in a browser, to explore the shortcut network and its mistakes.")
 
 
 def shapes_atlas(marked: tuple[int, ...]) -> tuple[nn.Module, Atlas]:
@@ -46,7 +47,7 @@ def _misread_digit(folder: Path) -> None:
     _save(atlas.cluster_map(), folder / "digit-clusters")
 
 
-def _shortcut(folder: Path) -> None:
+def _shortcut(folder: Path) -> Path:
     name = NAMES[MARKED]
     print(f"\n2. Two CNNs learn four shapes. In the first one's pictures, every {name} comes with a small red mark.")
     atlases, graphs = {}, {}
@@ -65,6 +66,7 @@ def _shortcut(folder: Path) -> None:
     _save(ablation, folder / "shortcut-ablation")
     fooled = atlas.mistakes(every)[0]
     _save(atlas.mistake_graphs(fooled.input, fooled.label, n=2), folder / "shortcut-mistake")
+    return atlas.report(folder / "shortcut.html", every).path
 
 
 def _mlp() -> nn.Module:

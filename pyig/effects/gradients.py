@@ -36,6 +36,20 @@ def choose_by_effect(
     return chosen
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
+def word_effects(
+    logits: Tensor, maps: Mapping[str, Tensor], words: Mapping[str, Tensor], target: int
+) -> dict[str, Tensor]:
+    """Give each word's effect through all the words above it, up to the last word that occurs."""
+    lead = (logits[:, target] - logits.mean(1)).sum()
+    gradients = torch.autograd.grad(lead, list(maps.values()), retain_graph=True, materialize_grads=True)
+    return {
+        name: _by_word(torch.linalg.vecdot(gradient, rows.detach()).cpu().double(), words[name].cpu())
+        for (name, rows), gradient in zip(maps.items(), gradients, strict=True)
+    }
+
+
 def strongest(effects: Tensor, words: Tensor, n: int) -> list[int]:
     """Choose the `n` words whose positions do most, each, beyond the other positions of their input.
 

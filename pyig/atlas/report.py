@@ -1,0 +1,194 @@
+"""Gathering all that the explorer shows, within a budget that the page states."""
+
+import html
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pyig.atlas import explain, summary
+from pyig.atlas.explain import Class
+from pyig.atlas.fitted import Fitted
+from pyig.atlas.mistakes import Mistake, mistakes
+from pyig.atlas.passes import progress
+from pyig.effects.choice import best
+from pyig.effects.gradients import word_effects
+from pyig.graph.likelihood import log_ratios
+from pyig.graph.tables import Link
+from pyig.render.explorer.contents import Case, ClassGraphs, Contents, Neighbour, Neighbours
+from pyig.store import replacing
+
+SIZES = (1, 3, 5)  # words a layer
+USUAL_SIZE = 3
+EFFECT_CLASSES = 16
+SIZED_CLASSES = 100  # with likelihood graphs in every size
+GRAPHED_CLASSES = 1000
+EXPLAINED_MISTAKES = 24
+LISTED_MISTAKES = 2000
+_NEIGHBOURS = 5
+
+
+@dataclass(frozen=True)
+class Report:
+    """A written explorer. It shows itself in a notebook."""
+
+    path: Path
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self.path.read_text("utf-8"))
+        frame = 'title="pyig explorer" sandbox="allow-scripts allow-downloads" width="100%" height="760"'
+        return f'<iframe {frame} style="border: 0" srcdoc="{page}"></iframe>'
+
+
+def report(fitted: Fitted, path: str | os.PathLike[str], data: Any, classes: Iterable[Class] | None) -> Report:
+    from pyig.render.explorer.page import page
+
+    path = Path(path)
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise ValueError(f"The explorer is an HTML file, so it needs a file name that ends in .html, unlike {path}.")
+    with replacing(path) as scratch:
+        scratch.touch()  # fails now, and not after minutes of work, where nothing may be written
+        scratch.write_text(page(gather(fitted, data, classes), path.stem), "utf-8")
+    return Report(path.absolute())
+
+
+def gather(fitted: Fitted, data: Any, classes: Iterable[Class] | None) -> Contents:
+    """Run the network as far as the budget goes."""
+    tables = fitted.tables
+    present = best(tables.class_sizes, len(tables.class_names))
+    featured = present[:EFFECT_CLASSES] if classes is None else _named(fitted, classes)
+    found = None if data is None else mistakes(fitted, data)
+    # The page draws each word's examples once, so its graphs need not decode them.
+    layers = tuple(replace(layer, examples=layer.examples[:, :0]) for layer in tables.layers)
+    light = replace(fitted, tables=replace(tables, layers=layers))
+    graphs = _class_graphs(light, list(dict.fromkeys(featured + present))[:GRAPHED_CLASSES], featured)
+    cases = None if found is None else _cases(light, found)
+    budget = [*_class_budget(fitted, graphs, len(present), len(featured)), *_mistake_budget(found)]
+    neighbours = [_neighbours(link) for link in tables.links]
+    return Contents(
+        tables, summary.headline(tables), _warnings(fitted), budget, SIZES, USUAL_SIZE, graphs, neighbours, cases
+    )
+
+
+def _named(fitted: Fitted, classes: Iterable[Class]) -> list[int]:
+    listed = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
+    # The smallest graph checks that the class has images, and says which do if it has none.
+    return list(dict.fromkeys(explain.class_graph(fitted, name, None, 1, "likelihood").target.word for name in listed))
+
+
+def _class_graphs(fitted: Fitted, order: Sequence[int], featured: Sequence[int]) -> dict[int, ClassGraphs]:
+    result = {}
+    by_effect = featured if fitted.has_model and fitted.has_data else []
+    with progress("Graphs by effect", len(by_effect), " classes") as bar:
+        for target in by_effect:
+            result[target] = _by_effect(fitted, target)
+            bar.update()
+    for place, target in enumerate(order):
+        sizes = SIZES if place < SIZED_CLASSES or target in featured else (USUAL_SIZE,)
+        graphs = result.setdefault(target, ClassGraphs({}, {})).graphs
+        graphs["likelihood"] = {n: explain.class_graph(fitted, target, None, n, "likelihood") for n in sizes}
+    return result
+
+
+def _by_effect(fitted: Fitted, target: int) -> ClassGraphs:
+    network = fitted.network
+    try:
+        inputs = fitted.class_inputs(target, explain.EFFECT_IMAGES)
+    except ValueError as error:  # other data than the atlas's own may lack a class
+        warnings.warn(f"The explorer has no graph by effect for one class. {error}", stacklevel=2)
+        return ClassGraphs({}, {})
+    run = network.run(inputs, fitted.layer_names, grad=True)
+    graphs = {n: explain.class_graph(fitted, target, None, n, "effect", run) for n in SIZES}
+    return ClassGraphs({"effect": graphs}, word_effects(run.logits, run.maps, fitted.words_of(run.maps), target))
+
+
+def _cases(fitted: Fitted, found: Sequence[Mistake]) -> list[Case]:
+    """Explain each true class's most confident mistake, then each one's second, and so on."""
+    seen: Counter[int] = Counter()
+    turns = []
+    for mistake in found:
+        turns.append(seen[mistake.label])
+        seen[mistake.label] += 1
+    order = sorted(range(len(found)), key=turns.__getitem__)
+    explained = {}
+    with progress("Graphs of mistakes", min(len(found), EXPLAINED_MISTAKES), " mistakes") as bar:
+        for place in order[:EXPLAINED_MISTAKES]:
+            explained[place] = _explained(fitted, found[place])
+            bar.update()
+    return [explained.get(place) or _listed(found[place]) for place in sorted(order[:LISTED_MISTAKES])]
+
+
+def _listed(mistake: Mistake) -> Case:
+    # The file's name alone: its folders would tell a reader of the page about the writer's machine.
+    name = f"input {mistake.index}" if mistake.name is None else os.path.basename(mistake.name)
+    return Case(name, mistake.label, mistake.prediction, mistake.confidence, {}, None)
+
+
+def _explained(fitted: Fitted, mistake: Mistake) -> Case:
+    example, predicted, true = fitted.input(mistake.input), mistake.prediction, mistake.label
+    run = fitted.network.run(example[None], fitted.layer_names, grad=True)
+    questions = {"predicted": (predicted, None), "true": (true, None), "versus": (predicted, true)}
+    graphs = {
+        name: {n: explain.image_graph(fitted, example, *classes, n, "effect", run) for n in SIZES}
+        for name, classes in questions.items()
+    }
+    path = explain.path(fitted, example, true) if fitted.tables.layers[-1].dense else None
+    return replace(_listed(mistake), graphs=graphs, path=path)
+
+
+def _neighbours(link: Link) -> Neighbours:
+    """Rank each word's neighbours as a graph by likelihood does, over all the data."""
+    ratios = log_ratios(link.counts, range(len(link.counts)))
+    shares = link.counts / link.counts.sum(1, keepdim=True).clamp(min=1)
+
+    def strongest(scores: Tensor, shares: Tensor, ratios: Tensor) -> list[Neighbour]:
+        return [Neighbour(word, float(shares[word]), float(ratios[word])) for word in best(scores, _NEIGHBOURS)]
+
+    tables = link.counts * ratios, shares, ratios
+    return Neighbours(list(map(strongest, *tables)), list(map(strongest, *(table.T for table in tables))))
+
+
+def _class_budget(fitted: Fitted, classes: dict[int, ClassGraphs], n_present: int, n_featured: int) -> list[str]:
+    sizes = ", ".join(map(str, SIZES))
+    sized = sum(len(found.graphs["likelihood"]) == len(SIZES) for found in classes.values())
+    by_effect = sum("effect" in found.graphs for found in classes.values())
+    lines = [
+        f"Graphs by likelihood: {len(classes):,} of the {n_present:,} classes that inputs were predicted as, the "
+        f"largest first. {sized:,} come with {sizes} words a layer"
+        + (f", and the rest with {USUAL_SIZE}." if sized < len(classes) else "."),
+        f"Graphs by effect: {by_effect:,} of those classes, each from at most {explain.EFFECT_IMAGES} inputs.",
+    ]
+    if not (fitted.has_model and fitted.has_data):
+        lines[1] += " They need the model and its inputs: pyig.load(path, model, data), or --model and --data."
+    elif by_effect < n_featured:
+        lines[1] += f" The data had no usable inputs for {n_featured - by_effect:,} more."
+    elif by_effect < n_present:
+        lines[1] += " Choose others with report(classes=[...]) or --class."
+    return lines
+
+
+def _mistake_budget(found: Sequence[Mistake] | None) -> list[str]:
+    if found is None:
+        return ["Mistakes: none, because no labelled data was given. Add it with report(data=...) or --data."]
+    listed, explained = (min(len(found), limit) for limit in (LISTED_MISTAKES, EXPLAINED_MISTAKES))
+    return [
+        f"Mistakes: {len(found):,} found, {listed:,} listed and {explained:,} explained. Each true class's most "
+        "confident one is taken first, then each one's second. For others, give a part of the data."
+    ]
+
+
+def _warnings(fitted: Fitted) -> list[str]:
+    """Say what limits the atlas, without the names of files and folders that its own notes hold."""
+    tables = fitted.tables
+    skipped = len(fitted.subject.origin.skipped)
+    notes = [
+        summary.accuracy_note(tables),
+        f"Files that could not be read when the atlas was fitted: {skipped:,}." if skipped else None,
+        None if all(link.exact.all() for link in tables.links) else "The small counts of some classes are estimates.",
+    ]
+    return [note for note in notes if note]

@@ -1,0 +1,1 @@
+"""The explorer: one HTML file that holds its numbers and pictures, and the script that draws them."""

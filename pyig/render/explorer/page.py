@@ -1,0 +1,202 @@
+"""From an explorer's contents to its file: compact JSON, set in the page beside the style and the scripts.
+
+A layer is named by its place, from the input up, and the classes stand in the place after the last layer.
+"""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyig.effects.choice import best
+from pyig.graph import describe
+from pyig.graph.parts import INPUT, ClassMix, Edge, Graph, Node, Path
+from pyig.render import tiles
+from pyig.render.explorer.contents import Case, Contents, Neighbour
+from pyig.render.explorer.pictures import Album
+
+_SCRIPTS = ("base.js", "graph.js", "path.js", "panel.js", "overview.js", "main.js")
+_CONFUSIONS = 500
+_EFFECTS = 5  # classes, for each word
+_LEVELS = "0123456789abcdef"  # of a heat map
+_INPUT_SIDE, _MEAN_SIDE = 160, 40
+
+
+def page(contents: Contents, title: str) -> str:
+    """Give the whole file. Its policy lets the browser run this one script, and fetch nothing."""
+
+    def source(name: str) -> str:
+        return files(__package__).joinpath(name).read_text("utf-8")
+
+    script = '"use strict";\n' + "\n".join(map(source, _SCRIPTS))
+    data = json.dumps(_Packer(contents).pack() | {"title": title}, separators=(",", ":"))
+    return Template(source("page.html")).substitute(
+        title=html.escape(title.encode(errors="replace").decode()),
+        style=source("page.css"),
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=data.replace("<", "\\u003c"),  # so that no name can end the element
+    )
+
+
+class _Packer:
+    def __init__(self, contents: Contents) -> None:
+        self.contents, self.tables = contents, contents.tables
+        self.album = Album(self.tables)
+        self.places = {layer.name: place for place, layer in enumerate(self.tables.layers)}
+        self.heats: dict[str, list[Any]] = {}
+        self.drawn: dict[tuple[int, int], None] = {}  # the words of the graphs, in order of need
+
+    def pack(self) -> dict[str, Any]:
+        contents, tables = self.contents, self.tables
+        mistakes = None if contents.mistakes is None else [self._case(case) for case in contents.mistakes]
+        graphs = {
+            target: {rank: self._graphs(sized) for rank, sized in found.graphs.items()}
+            for target, found in contents.classes.items()
+        }
+        layers = [self._layer(place) for place in range(len(tables.layers))]
+        wholes = self.album.wholes(self._wanted(layers))
+        label, prediction, count = tables.confusions.T
+        wrong = best(count * (label != prediction), len(count))
+        totals, right = (label.bincount(n, len(tables.class_names)) for n in (count, count * (label == prediction)))
+        sizes = zip(tables.class_sizes.tolist(), totals.tolist(), right.tolist(), strict=True)
+        return {
+            "headline": contents.headline,
+            "warnings": contents.warnings,
+            "budget": [
+                *contents.budget,
+                f"Confusions: {min(len(wrong), _CONFUSIONS):,} of {len(wrong):,} pairs, the commonest first.",
+                f"Examples: crops for every word, {2 * self.album.crop_side} pixels a side. Whole inputs for "
+                f"{len(wholes):,} of {len(tables.gallery.ids):,}, those of the graphs' words first.",
+            ],
+            "names": tables.class_names,
+            "classes": [[size, int(total), _short(hits / total) if total else None] for size, total, hits in sizes],
+            "confusions": tables.confusions[wrong[:_CONFUSIONS]].tolist(),
+            "labelled": bool(len(count)),
+            "layers": layers,
+            "sizes": contents.sizes,
+            "size": contents.usual_size,
+            "graphs": graphs,
+            "mistakes": mistakes,
+            "heats": self.heats,
+            "palette": _palette(),
+            "frame": self.album.frame,
+            "wholes": wholes,
+            "pictures": self.album.sources,
+        }
+
+    def _wanted(self, layers: list[dict[str, Any]]) -> Iterator[int]:
+        others = [(place, word) for place, layer in enumerate(layers) for word in range(len(layer["words"]))]
+        for place, word in [*self.drawn, *reversed(others)]:
+            yield from (example[0] for example in layers[place]["words"][word]["examples"])
+
+    def _layer(self, place: int) -> dict[str, Any]:
+        layer, neighbours = self.tables.layers[place], self.contents.neighbours
+        measured = {
+            target: found.effects[layer.name] for target, found in self.contents.classes.items() if found.effects
+        }
+        effects = torch.zeros(layer.n_words, len(measured))
+        for column, values in enumerate(measured.values()):
+            effects[: len(values), column] = values
+        targets, mixes, frequencies = list(measured), layer.mixes, layer.frequencies.tolist()
+        words = [
+            {
+                **examples,
+                "frequency": _short(frequencies[word]),
+                "mix": _mix(describe.class_mix(self.tables, mixes[word])),
+                "effects": [[targets[c], _short(effects[word, c])] for c in best(effects[word].abs(), _EFFECTS)],
+                "above": _neighbours(neighbours[place].above[word]),
+                "below": _neighbours(neighbours[place - 1].below[word]) if place else [],
+            }
+            for word, examples in enumerate(self.album.examples(layer))
+        ]
+        return {"name": layer.name, "grid": layer.grid, "dense": layer.dense, "words": words}
+
+    def _graphs(self, sized: Mapping[int, Graph]) -> dict[int, dict[str, Any]]:
+        return {n: self._graph(graph) for n, graph in sized.items()}
+
+    def _graph(self, graph: Graph) -> dict[str, Any]:
+        """A node is [layer, word, score]. An edge is [layer, lower word, upper word, share, log-ratio, effect]."""
+        nodes = [[*self._word(node), _short(node.score)] for node in graph.nodes]
+        self.drawn |= dict.fromkeys(map(self._word, graph.nodes))
+        packed = {"images": graph.n_images, "nodes": nodes, "edges": [self._edge(edge) for edge in graph.edges]}
+        return packed if graph.image is None else packed | {"probability": _short(graph.image.probability)}
+
+    def _word(self, node: Node) -> tuple[int, int]:
+        return self.places[node.layer], node.word
+
+    def _edge(self, edge: Edge) -> list[Any]:
+        ends = *self._word(edge.lower), edge.upper.word
+        if (key := ".".join(map(str, ends))) not in self.heats:
+            peak = float(edge.heat.max())
+            levels = np.rint(edge.heat.flatten() * ((len(_LEVELS) - 1) / (peak or 1))).astype(int)
+            self.heats[key] = [edge.heat.shape[1], _short(peak), "".join(_LEVELS[level] for level in levels.tolist())]
+        return [*ends, _short(edge.share), _short(edge.log_ratio), None if edge.effect is None else _short(edge.effect)]
+
+    def _case(self, case: Case) -> dict[str, Any]:
+        packed: dict[str, Any] = {
+            "name": case.name,
+            "label": case.label,
+            "prediction": case.prediction,
+            "confidence": _short(case.confidence),
+        }
+        graphs = [graph for sized in case.graphs.values() for graph in sized.values()]
+        if not graphs or (image := graphs[0].image) is None:
+            return packed
+        found = {self._word(node): node.occurrences for graph in graphs for node in graph.nodes}
+        return packed | {
+            "picture": self.album.add(image.picture, _INPUT_SIDE),
+            "unusualness": [_short(image.unusualness[name]) for name in self.places],
+            "graphs": {name: self._graphs(sized) for name, sized in case.graphs.items()},
+            "where": {f"{place}.{word}": _runs(mask) for (place, word), mask in found.items() if mask is not None},
+            "path": case.path and self._path(case.path),
+        }
+
+    def _path(self, path: Path) -> dict[str, Any]:
+        junctions = [
+            {
+                "layer": self.places[layer],
+                "state": junction.state,
+                "clusters": [[c.state, self.album.add(c.mean, _MEAN_SIDE)] for c in junction.clusters],
+                "branches": [
+                    [b.to, _short(b.probability), _mix(b.classes), self.album.add(b.mean, _MEAN_SIDE)]
+                    for b in junction.branches
+                ],
+            }
+            for layer, junction in zip(path.layers, path.junctions, strict=True)
+        ]
+        flaw = None if path.flawed_layer is None else [INPUT, *path.layers].index(path.flawed_layer)
+        return {"sentence": path.sentence, "flaw": flaw, "junctions": junctions}
+
+
+def _short(value: Any) -> float | None:
+    """Keep four digits. JSON has no NaN, which a network's gradient may hold."""
+    return float(f"{float(value):.4g}") if np.isfinite(float(value)) else None
+
+
+def _mix(classes: ClassMix) -> list[list[Any]]:
+    return [[name, _short(share)] for name, share in classes]
+
+
+def _neighbours(found: list[Neighbour]) -> list[list[Any]]:
+    return [[word, _short(share), _short(ratio)] for word, share, ratio in found]
+
+
+def _runs(mask: np.ndarray) -> dict[str, Any]:
+    """Give a mask as its count, and the row, first column and length of each run in it."""
+    rows, columns = np.diff(mask, prepend=False, append=False).nonzero()
+    runs = np.stack([rows[::2], columns[::2], columns[1::2] - columns[::2]], 1)
+    return {"count": int(mask.sum()), "runs": runs.flatten().tolist()}
+
+
+def _palette() -> list[str]:
+    """The colours that the figures give a heat map's levels."""
+    ramp = tiles.heat_map(np.linspace(0, 1, len(_LEVELS))[None], len(_LEVELS))
+    return [f"#{bytes(colour).hex()}" for colour in np.asarray(ramp)[0, :: ramp.width // len(_LEVELS)]]
