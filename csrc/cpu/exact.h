@@ -13,6 +13,8 @@ namespace pyig {
 // miss the tolerance at a few thousand units.
 constexpr int kUnitsPerSum = 64;
 
+constexpr int kScoreStride = kTileRows + 8;  // not a power of two, which would crowd one cache set
+
 template <class T>
 class Exact {
  public:
@@ -49,13 +51,13 @@ class Exact {
     return peak_[k] - (far_[k] ? cost<Rectified, true>(x, k) : cost<Rectified, false>(x, k));
   }
 
-  // Writes scores[k * kTileRows + row]. Lanes run over rows, so any K and D fill them, and each parameter that
+  // Writes scores[k * kScoreStride + row]. Lanes run over rows, so any K and D fill them, and each parameter that
   // is loaded serves several vectors.
   template <bool Rectified>
   void score_all(const Tile<T>& x, double* scores) const {
     if (x.rows < kLanes<T> / 2) {
       for (int64_t k = 0; k < K; k++)
-        for (int i = 0; i < x.rows; i++) scores[k * kTileRows + i] = score<Rectified>(x.row(i), k);
+        for (int i = 0; i < x.rows; i++) scores[k * kScoreStride + i] = score<Rectified>(x.row(i), k);
       return;
     }
     for (int first = 0; first < x.rows; first += kStrip * kLanes<T>)
@@ -112,14 +114,8 @@ class Exact {
     Vec<T> columns[kUnitsPerSum][Vectors];
     for (int64_t first = 0; first < D; first += kUnitsPerSum) {
       const int n = int(std::min<int64_t>(kUnitsPerSum, D - first));
-      for (int v = 0; v < Vectors; v++)
-        for (int d = 0; d < n; d += W) {
-          Vec<T> square[W];
-          PYIG_UNROLL for (int i = 0; i < W; i++) square[i] =
-              load(x.row(std::min(first_row + v * W + i, x.rows - 1)) + first + d);
-          transpose<T>(square);
-          PYIG_UNROLL for (int i = 0; i < W; i++) columns[d + i][v] = square[i];
-        }
+      const Tile<T> strip{x.row(first_row) + first, x.stride, n, std::min(Vectors * W, x.rows - first_row)};
+      strip.transpose_into(reinterpret_cast<T*>(columns), Vectors * W);
       for (int64_t k = 0; k < K; k++) {
         Vec<T> sum[Vectors] = {};
         for (int d = 0; d < n; d++) {
@@ -128,7 +124,7 @@ class Exact {
         }
         T costs[Vectors * W];
         PYIG_UNROLL for (int v = 0; v < Vectors; v++) store(costs + v * W, sum[v]);
-        double *out = scores + k * kTileRows, peak = peak_[k];
+        double *out = scores + k * kScoreStride, peak = peak_[k];
         if (first == 0) std::fill_n(out, Vectors * W, peak);
         PYIG_VECTORISE for (int i = 0; i < Vectors * W; i++) out[i] -= costs[i];
       }

@@ -1,24 +1,24 @@
 // The gradients of log_prob. Those of the parameters are the statistics again, with the incoming gradient for
 // weights and the current mean for a centre.
-#include "cpu/buckets.h"
 #include "cpu/scorer.h"
 
 namespace pyig {
 namespace {
 
-// Adds a bucket to component k's sums, which are (4, K, D) in the order of Sums.
-template <bool Rectified, class T>
-void absorb(const Components& c, double* sums, int64_t k, const Bucket<T>& bucket) {
-  const double weight = bucket.weight();
-  const int64_t size = c.K * c.D;
-  typename Bucket<T>::Block block{};
-  for (int64_t unit = 0; unit < c.D; unit += Bucket<T>::kUnits) {
-    const int n = int(std::min<int64_t>(Bucket<T>::kUnits, c.D - unit));
-    std::copy_n(c.mean + k * c.D + unit, n, block.centre);
-    bucket.template sum<Rectified>(unit, n, block);
-    double* out = sums + k * c.D + unit;
-    PYIG_VECTORISE for (int i = 0; i < n; i++) {
-      const Sums s = block.template at<Rectified>(i, weight);
+// Adds a group to its components' sums, which are (4, K, D) in the order of Sums.
+template <class Group>
+void absorb(const Components& mixture, double* sums, const Group& group) {
+  const int64_t size = mixture.K * mixture.D, first = group.k * mixture.D + group.unit;
+  typename Group::Blocks blocks;
+  for (int c = 0; c < Group::kComponents; c++) {
+    std::ranges::fill(blocks[c].centre, 0);
+    std::copy_n(mixture.mean + first + c * mixture.D, group.n, blocks[c].centre);
+  }
+  group.sum(blocks);
+  for (int c = 0; c < Group::kComponents; c++) {
+    double *out = sums + first + c * mixture.D, weight = group.totals[c];
+    PYIG_VECTORISE for (int i = 0; i < group.n; i++) {
+      const Sums s = blocks[c].template at<Group::kRectified>(i, weight);
       out[i] += s.zeros, out[size + i] += s.positives, out[2 * size + i] += s.first, out[3 * size + i] += s.second;
     }
   }
@@ -27,8 +27,14 @@ void absorb(const Components& c, double* sums, int64_t k, const Bucket<T>& bucke
 // Lanes run over units, and a strip of rows shares each component's parameters.
 template <class T>
 void input_gradient(const Exact<T>& exact, const Tile<T>& x, const Tile<T>& grad, T* out) {
-  constexpr int R = kRegisters / 4;
-  for (int64_t d = 0; d < x.width; d += kLanes<T>)
+  constexpr int R = kRegisters / 4, W = kLanes<T>;
+  const Buffer<T> column(3 * W * exact.K);  // one vector of units of every component, side by side
+  for (int64_t d = 0; d < x.width; d += W) {
+    for (int64_t k = 0; k < exact.K; k++) {
+      const Unit<Vec<T>> u = exact.unit(k, d, load<T>);
+      T* to = column + 3 * W * k;
+      store(to, u.mean), store(to + W, -2 * u.scale * u.scale), store(to + 2 * W, -2 * u.scale * u.low);
+    }
     for (int first = 0; first < x.rows; first += R) {
       Vec<T> value[R], sum[R] = {};
       const T* weight[R];
@@ -37,13 +43,14 @@ void input_gradient(const Exact<T>& exact, const Tile<T>& x, const Tile<T>& grad
         value[i] = load(x.row(row) + d), weight[i] = grad.row(row);
       }
       for (int64_t k = 0; k < exact.K; k++) {
-        Unit<Vec<T>> u = exact.unit(k, d, load<T>);
-        u.low *= u.scale, u.scale *= u.scale;
-        PYIG_UNROLL for (int i = 0; i < R; i++) sum[i] += weight[i][k] * u.distance(value[i]);
+        const T* from = column + 3 * W * k;
+        const Unit<Vec<T>> slope{load(from), load(from + W), load(from + 2 * W), {}, {}};
+        PYIG_UNROLL for (int i = 0; i < R; i++) sum[i] += weight[i][k] * slope.distance(value[i]);
       }
       PYIG_UNROLL for (int i = 0; i < R; i++)
-          store(out + (first + i) * x.width + d, exact.rectified ? value[i] > 0 ? -2 * sum[i] : Vec<T>{} : -2 * sum[i]);
+        store(out + (first + i) * x.width + d, exact.rectified ? value[i] > 0 ? sum[i] : Vec<T>{} : sum[i]);
     }
+  }
 }
 
 }  // namespace
@@ -56,12 +63,9 @@ bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matri
     const Exact<T>& exact = Tables<T>::of(context, mixture, 0).exact;
     const Buffer<double> sums(grad_mean ? parts * 4 * size : 0, 0.0);
     const bool ok = exact.valid && parallel(parts, x.rows, [&](Part part) {
-                      const auto drain = [&](int64_t k, const Bucket<T>& bucket) {
-                        with_flag(mixture.rectified,
-                                  [&](auto on) { absorb<on>(mixture, sums + part.index * 4 * size, k, bucket); });
-                      };
-                      Buckets<T, decltype(drain)> buckets(x, K, drain);
-                      Reader<T> reader(grad, kTileRows);
+                      const auto drain = [&](const auto& group) { absorb(mixture, sums + part.index * 4 * size, group); };
+      Buckets<T, decltype(drain)> buckets(x, K, mixture.rectified, drain);
+      Reader<T> reader(grad, kTileRows);
                       const Buffer<T> rows_out(grad_x.data ? kTileRows * exact.width : 0);
                       return each_tile(part,
                                        [&](int64_t begin, int rows) {

@@ -2,7 +2,6 @@
 // scores never reach memory unless they are the result.
 #include <numeric>
 
-#include "cpu/buckets.h"
 #include "cpu/scorer.h"
 
 namespace pyig {
@@ -28,36 +27,47 @@ bool score_tiles(const Context& context, Mixture& mixture, const Matrix& x, doub
   });
 }
 
-// Merges a bucket into component k's statistics.
-template <bool Rectified, class T>
-void absorb(const Stats stats, int64_t k, const Bucket<T>& bucket) {
-  const double weight = bucket.weight();
-  stats.count[k] += weight;
-  typename Bucket<T>::Block block{};
-  for (int64_t unit = 0; unit < stats.D; unit += Bucket<T>::kUnits) {
-    const int n = int(std::min<int64_t>(Bucket<T>::kUnits, stats.D - unit));
-    const int64_t at = k * stats.D + unit;
+// Merges a group into its components' statistics.
+template <class T, class Group>
+void absorb(const Stats stats, const Group& group) {
+  constexpr bool Rectified = Group::kRectified;
+  const int n = group.n;
+  typename Group::Blocks blocks;
+  const auto each = [&](auto f) {
+    for (int c = 0; c < Group::kComponents; c++) f(blocks[c], (group.k + c) * stats.D + group.unit, group.totals[c]);
+  };
+  const auto shift = [](const auto& block, int i, double weight) {
+    const T count = Rectified ? block.positives[i] : T(weight);
+    return block.first[i] / (count > 0 ? count : 1);
+  };
+  each([&](auto& block, int64_t at, double) {
+    std::ranges::fill(block.centre, T(0));
     PYIG_VECTORISE for (int i = 0; i < n; i++) block.centre[i] = T(stats.get(at + i).mean);
-    bucket.template sum<Rectified>(unit, n, block);
-    // The running mean is a poor centre when it rests on few rows. Then the squares cancel, and the block is
-    // summed again about its own mean.
-    int cancelled = 0;
-#pragma omp simd reduction(+ : cancelled)
+  });
+  group.sum(blocks);
+  // The running mean is a poor centre when it rests on few rows. Then the squares cancel, and the group is
+  // summed again about its own mean.
+  int cancelled = 0;
+  each([&](auto& block, int64_t at, double weight) {
+    int found = 0;
+#pragma omp simd reduction(+ : found)
     for (int i = 0; i < n; i++) {
-      const T count = Rectified ? block.positives[i] : T(weight);
-      const T between = block.first[i] * (block.first[i] / (count > 0 ? count : 1));
-      cancelled += between > 32 * (block.second[i] - between + T(stats.get(at + i).scatter));
+      const T between = block.first[i] * shift(block, i, weight);
+      found += between > 32 * (block.second[i] - between + T(stats.get(at + i).scatter));
     }
-    if (cancelled) {
-      PYIG_VECTORISE for (int i = 0; i < n; i++) {
-        const T count = Rectified ? block.positives[i] : T(weight);
-        block.centre[i] += block.first[i] / (count > 0 ? count : 1);
-      }
-      bucket.template sum<Rectified>(unit, n, block);
-    }
-    PYIG_VECTORISE for (int i = 0; i < n; i++) stats.set(
-        at + i, merge(stats.get(at + i), moments_of(block.template at<Rectified>(i, weight), block.centre[i])));
+    cancelled += found;
+  });
+  if (cancelled) {
+    each([&](auto& block, int64_t, double weight) {
+      PYIG_VECTORISE for (int i = 0; i < n; i++) block.centre[i] += shift(block, i, weight);
+    });
+    group.sum(blocks);
   }
+  each([=](const auto& block, int64_t at, double weight) {
+    PYIG_VECTORISE for (int i = 0; i < n; i++)
+      stats.set(at + i, merge(stats.get(at + i), moments_of(block.template at<Rectified>(i, weight), block.centre[i])));
+  });
+  for (int c = 0; c < Group::kComponents && group.unit == 0; c++) stats.count[group.k + c] += group.totals[c];
 }
 
 // Calls fill(buckets, part) on each thread, and merges what the threads gathered into `out`.
@@ -72,10 +82,8 @@ bool gather_stats(const Context& context, int parts, const Matrix& x, bool recti
     const Stats stats = stats_of(part.index);
     std::fill_n(stats.count, K, 0.0);
     std::fill_n(stats.moments, size, 0.0);
-    const auto drain = [=](int64_t k, const Bucket<T>& bucket) {
-      rectified ? absorb<true>(stats, k, bucket) : absorb<false>(stats, k, bucket);
-    };
-    Buckets<T, decltype(drain)> buckets(x, K, drain);
+    const auto drain = [=](const auto& group) { absorb<T>(stats, group); };
+    Buckets<T, decltype(drain)> buckets(x, K, rectified, drain);
     return fill(buckets, part) && (buckets.drain_all(), true);
   });
   for (int part = 1; ok && part < parts; part++) merge_stats(context, out, stats_of(part), out);
@@ -89,31 +97,46 @@ bool log_prob(const Context& context, Mixture& mixture, Matrix x, double margin,
     with_output(out, [&](auto* data) {
       const int64_t K = out.cols;
       data += begin * K;
-      if (margin < kInfinity) {
-        scorer.find(tile);
+      if (margin == kInfinity) {
+        scorer.score_all(tile);
+      } else if (scorer.find(tile)) {
         std::fill_n(data, tile.rows * K, -kInfinity);
         for (int64_t p = 0; p < scorer.pairs; p++) data[scorer.row[p] * K + scorer.component[p]] = scorer.score[p];
-      } else {
-        const double* all = scorer.score_all(tile);
-        for (int64_t first = 0; first < K; first += 16)
-          for (int i = 0; i < tile.rows; i++)
-            for (int64_t k = first; k < std::min(first + 16, K); k++) data[i * K + k] = all[k * kTileRows + i];
+        return;
       }
+      constexpr int kBand = 64, W = kLanes<double>;  // a few cache lines of each of W rows at a time
+      for (int row = 0; row < tile.rows; row += W)
+        for (int64_t k = 0; k < K; k += kBand) {
+          const int n = int(std::min<int64_t>(kBand, K - k));
+          double band[W][kBand];
+          Tile<double>{scorer.all + k * kScoreStride + row, kScoreStride, W, n}.transpose_into(band[0], kBand);
+          for (int i = 0; i < std::min(W, tile.rows - row); i++) std::copy_n(band[i], n, data + (row + i) * K + k);
+        }
     });
   });
 }
 
 bool assign(const Context& context, Mixture& mixture, Matrix x, int64_t* index, double* log_likelihood) {
-  return score_tiles(context, mixture, x, kLiveMargin, [&](auto& scorer, const auto& tile, int64_t begin) {
-    scorer.find(tile);
+  return score_tiles(context, mixture, x, kLiveMargin, [&]<class T>(Scorer<T>& scorer, Tile<T> tile, int64_t begin) {
+    const int64_t K = mixture.K;
     int64_t* winner = index + begin;
-    std::fill_n(winner, tile.rows, mixture.K);
-    for (int64_t p = 0; p < scorer.pairs; p++) {
-      const int i = scorer.row[p];
-      winner[i] = smaller<int64_t>(winner[i], scorer.component[p] + (scorer.score[p] != scorer.best[i]) * mixture.K);
-    }
     double total[kTileRows];
-    scorer.exponentiate(tile.rows, total, log_likelihood + begin);
+    std::fill_n(winner, tile.rows, K);
+    if (scorer.find(tile)) {
+      for (int64_t p = 0; p < scorer.pairs; p++) {
+        const int i = scorer.row[p];
+        winner[i] = smaller<int64_t>(winner[i], scorer.component[p] + (scorer.score[p] != scorer.best[i]) * K);
+      }
+      scorer.exponentiate_pairs(tile.rows, total);
+    } else {
+      for (int64_t k = K - 1; k >= 0; k--) {
+        const double* score = scorer.all + k * kScoreStride;
+        PYIG_VECTORISE for (int i = 0; i < tile.rows; i++) winner[i] = score[i] == scorer.best[i] ? k : winner[i];
+      }
+      T unused[kTileRows];
+      scorer.exponentiate_all(tile.rows, total, unused, 0);
+    }
+    PYIG_VECTORISE for (int i = 0; i < tile.rows; i++) log_likelihood[begin + i] = scorer.best[i] + logarithm(total[i]);
   });
 }
 
@@ -124,24 +147,29 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
     if (!tables.exact.valid) return false;
     const int parts = parts_for(context, x, mixture.K);
     std::vector<double> sums(parts);
-    const double least = std::exp(-kLiveMargin);
     const bool ok = gather_stats<T>(context, parts, x, mixture.rectified, out, [&](auto& buckets, Part part) {
       Scorer<T> scorer(tables, kLiveMargin);
       return each_tile(part, [&](int64_t begin, int rows) {
         const Tile<T> tile = buckets.read(begin, rows);
         if (!tile.valid(mixture.rectified)) return false;
-        scorer.find(tile);
-        double share[kTileRows], row_score[kTileRows], sum = 0;
-        scorer.exponentiate(rows, share, row_score);
+        double total[kTileRows], sum = 0;
+        T* dense = scorer.find(tile) ? nullptr : buckets.enqueue(tile);
+        dense ? scorer.exponentiate_all(rows, total, dense, buckets.kQueueStride)
+              : scorer.exponentiate_pairs(rows, total);
+        double weight[kTileRows];
+        row_weight ? std::copy_n(row_weight + begin, rows, weight) : std::fill_n(weight, rows, 1.0);
+        T share[kTileRows];
+#pragma omp simd reduction(+ : sum)
         for (int i = 0; i < rows; i++) {
-          const double weight = row_weight ? row_weight[begin + i] : 1.0;
-          sum += weight * row_score[i];
-          share[i] = weight / share[i];
+          sum += weight[i] * (scorer.best[i] + logarithm(total[i]));
+          share[i] = T(weight[i] / total[i]);
         }
         sums[part.index] += sum;
-        for (int64_t p = 0; p < scorer.pairs; p++) {
+        for (int64_t k = 0; dense && k < mixture.K; k++)
+          PYIG_VECTORISE for (int i = 0; i < rows; i++) dense[k * buckets.kQueueStride + i] *= share[i];
+        for (int64_t p = 0; !dense && p < scorer.pairs; p++) {
           const int i = scorer.row[p];
-          buckets.add(scorer.component[p], tile.row(i), T(scorer.score[p] * share[i]), scorer.score[p] >= least);
+          buckets.add(scorer.component[p], tile.row(i), T(scorer.score[p]) * share[i], scorer.score[p] > 0);
         }
         return true;
       });

@@ -3,6 +3,18 @@
 namespace pyig {
 
 template <class T>
+void Tile<T>::transpose_into(T* out, int64_t out_stride) const {
+  constexpr int W = kLanes<T>;
+  for (int first = 0; first < rows; first += W)
+    for (int64_t d = 0; d < width; d += W) {
+      Vec<T> square[W];
+      PYIG_UNROLL for (int i = 0; i < W; i++) square[i] = load(row(std::min(first + i, rows - 1)) + d);
+      transpose<T>(square);
+      PYIG_UNROLL for (int i = 0; i < W; i++) store(out + (d + i) * out_stride + first, square[i]);
+    }
+}
+
+template <class T>
 bool Tile<T>::within(T low, T high) const {
   unsigned inside = ~0u;
   for (int i = 0; i < rows; i++)

@@ -24,6 +24,8 @@ struct Tile {
   int rows;
 
   const T* row(int64_t i) const { return data + i * stride; }
+  // Writes out[column * out_stride + row], for whole vectors of rows.
+  void transpose_into(T* out, int64_t out_stride) const;
   bool within(T low, T high) const;  // false for NaN too
   bool valid(bool non_negative) const { return within(non_negative ? 0 : -kLargest<T>, kLargest<T>); }
 };

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "cpu/buckets.h"
 #include "cpu/screen.h"
 
 namespace pyig {
@@ -32,6 +33,18 @@ struct Tables {
   }
 };
 
+// exp(x) for x <= 0, to T's precision, and 0 for a posterior that is not live.
+template <class T>
+PYIG_INLINE T live_exp(T x) {
+  if constexpr (sizeof(T) == 8) {
+    return x < -kLiveMargin ? 0.0 : exponential(x);
+  } else {
+    const float shifted = x * float(1 / kLog2) + 0x1.8p23f, n = shifted - 0x1.8p23f, r = x - n * float(kLog2);
+    const float series = 1 + r * (1 + r * (0.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    return x < -float(kLiveMargin) ? 0.0f : series * bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
+  }
+}
+
 template <class T>
 class Scorer {
  public:
@@ -40,6 +53,7 @@ class Scorer {
   Buffer<int32_t> row, component;
   Buffer<double> score;
   double best[kTileRows];
+  Buffer<double> all;  // [component * kScoreStride + row]
 
   Scorer(const Tables<T>& tables, double margin)
       : row(capacity(tables)),
@@ -50,40 +64,45 @@ class Scorer {
     if (tables.screen) bounds_.emplace(*tables.screen);
   }
 
-  void find(const Tile<T>& x) {
-    with_flag(exact_.rectified, [&](auto rectified) {
-      if (bounds_ && --rest_ < 0) {
-        if (screen<rectified>(x)) return;
-        rest_ = 16;  // where clusters overlap, the next tiles will be no better
-      }
-      keep_live(x.rows, score_all(x));
-    });
+  // Finds each row's best score, and the pairs. False if it left all scores in `all` instead, because too many live.
+  bool find(const Tile<T>& x) {
+    if (bounds_ && --rest_ < 0) {
+      if (exact_.rectified ? screen<true>(x) : screen<false>(x)) return true;
+      rest_ = 16;  // where clusters overlap, the next tiles will be no better
+    }
+    score_all(x);
+    return keep_live(x.rows);
   }
 
-  // All scores, as [component * kTileRows + row].
-  const double* score_all(const Tile<T>& x) {
-    if (!all_) all_ = Buffer<double>(exact_.K * kTileRows);
-    exact_.rectified ? exact_.template score_all<true>(x, all_) : exact_.template score_all<false>(x, all_);
-    return all_;
+  void score_all(const Tile<T>& x) {
+    if (!all) all = Buffer<double>(exact_.K * kScoreStride);
+    exact_.rectified ? exact_.template score_all<true>(x, all) : exact_.template score_all<false>(x, all);
   }
 
-  // Turns each pair's score into exp(score - best), and gives each row's sum of those and its log-likelihood.
-  void exponentiate(int rows, double* total, double* log_likelihood) {
+  // Turns each pair's score into exp(score - best), and gives each row's sum of those.
+  void exponentiate_pairs(int rows, double* total) {
     double* s = score;
     const int32_t* r = row;
     const int64_t n = pairs;
     for (int64_t p = 0; p < n; p++) s[p] -= best[r[p]];
-    PYIG_VECTORISE for (int64_t p = 0; p < n; p++) s[p] = exponential(s[p]);
+    PYIG_VECTORISE for (int64_t p = 0; p < n; p++) s[p] = live_exp(T(s[p]));
     std::fill_n(total, rows, 0.0);
     for (int64_t p = 0; p < n; p++) total[r[p]] += s[p];
-    PYIG_VECTORISE for (int i = 0; i < rows; i++) log_likelihood[i] = best[i] + logarithm(total[i]);
+  }
+
+  // The same for all scores, written to out[k * stride + row].
+  void exponentiate_all(int rows, double* total, T* out, int64_t stride) const {
+    std::fill_n(total, rows, 0.0);
+    for (int64_t k = 0; k < exact_.K; k++, out += stride) {
+      const double* s = all + k * kScoreStride;
+      PYIG_VECTORISE for (int i = 0; i < rows; i++) total[i] += out[i] = live_exp(T(s[i] - best[i]));
+    }
   }
 
  private:
   const Exact<T>& exact_;
   double margin_;
   std::optional<Screen::Bounds> bounds_;
-  Buffer<double> all_;
   int64_t rest_ = 0;
 
   static int64_t capacity(const Tables<T>& tables) { return tables.exact.K * kTileRows + kInts; }
@@ -115,25 +134,32 @@ class Scorer {
     return true;
   }
 
-  void keep_live(int rows, const double* all) {
+  bool keep_live(int rows) {
     constexpr int W = kLanes<double>;
     const int64_t K = exact_.K;
+    const double* scores = all;
     std::fill_n(best, kTileRows, -kInfinity);
     for (int64_t k = 0; k < K; k++)
-      PYIG_VECTORISE for (int i = 0; i < rows; i++) best[i] = larger(best[i], all[k * kTileRows + i]);
+      PYIG_VECTORISE for (int i = 0; i < rows; i++) best[i] = larger(best[i], scores[k * kScoreStride + i]);
+    const auto live = [&](int64_t k, int i) {
+      const double* s = scores + k * kScoreStride + i;
+      const unsigned mask =
+          at_most(load(best + i) - margin_, load(s)) | at_most(load(best + i + W) - margin_, load(s + W)) << W;
+      return rows - i < kInts ? mask & ((1u << (rows - i)) - 1) : mask;
+    };
+    int64_t n = 0;
+    for (int64_t k = 0; k < K; k++) n += __builtin_popcount(live(k, 0));  // the first rows speak for the tile
+    if (crowded(n, std::min(rows, kInts), K, exact_.width / kLanes<T>)) return false;
     int32_t *r = row, *component_of = component;
     double* s = score;
-    int64_t n = 0;
-    for (int64_t k = 0; k < K; k++, all += kTileRows) {
+    n = 0;
+    for (int64_t k = 0; k < K; k++) {
       const int64_t first = n;
-      for (int i = 0; i < rows; i += kInts) {
-        const unsigned live = at_most(load(best + i) - margin_, load(all + i)) |
-                              at_most(load(best + i + W) - margin_, load(all + i + W)) << W;
-        n += compress(r + n, iota() + i, rows - i < kInts ? live & ((1u << (rows - i)) - 1) : live);
-      }
-      for (int64_t p = first; p < n; p++) component_of[p] = int32_t(k), s[p] = all[r[p]];
+      for (int i = 0; i < rows; i += kInts) n += compress(r + n, iota() + i, live(k, i));
+      for (int64_t p = first; p < n; p++) component_of[p] = int32_t(k), s[p] = scores[k * kScoreStride + r[p]];
     }
     pairs = n;
+    return true;
   }
 };
 
