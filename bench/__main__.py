@@ -46,7 +46,9 @@ def line(result: Result, flops: float, bandwidth: float) -> str:
     ours, parts = result.times["pyig"].seconds, [f"{result.ratio:6.1f}x", f"{result.case:52}"]
     parts += [f"{name} {show(time)};" for name, time in result.times.items()]
     if result.flops:
-        parts.append(f"{result.flops / ours / flops:.0%} of arithmetic, {result.input_bytes / ours / bandwidth:.0%} of memory;")
+        parts.append(
+            f"{result.flops / ours / flops:.0%} of arithmetic, {result.input_bytes / ours / bandwidth:.0%} of memory;"
+        )
     return " ".join([*parts, result.note])
 
 

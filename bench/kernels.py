@@ -24,13 +24,21 @@ def require(passed: Any, what: str) -> None:
 
 
 def to_numpy(value: Any) -> Any:
-    return list(map(to_numpy, value)) if isinstance(value, list) else value.numpy() if isinstance(value, Tensor) else value
+    return (
+        list(map(to_numpy, value)) if isinstance(value, list) else value.numpy() if isinstance(value, Tensor) else value
+    )
 
 
-def best_baseline(function: Callable[..., object], *arguments: Any, chunks: tuple[int, ...] = CHUNKS) -> tuple[str, Call]:
+def best_baseline(
+    function: Callable[..., object], *arguments: Any, chunks: tuple[int, ...] = CHUNKS
+) -> tuple[str, Call]:
     libraries = {"NumPy": to_numpy(list(arguments)), "torch": arguments}
     return fastest(
-        {f"{name}, {n} rows": functools.partial(function, *given, n) for name, given in libraries.items() for n in chunks}
+        {
+            f"{name}, {n} rows": functools.partial(function, *given, n)
+            for name, given in libraries.items()
+            for n in chunks
+        }
     )
 
 
@@ -44,7 +52,11 @@ def fitted(layer: data.Layer, rectified: bool) -> tuple[Tensor, Tensor, Tensor, 
 def cases(folder: Path | None) -> Iterator[tuple[str, Tensor, tuple[Any, ...]]]:
     for layer in data.layers(folder):
         for rectified in (True, False) if layer.relu else (False,):
-            yield f"{layer.name} D={layer.x.shape[1]} K={layer.K} {FAMILY[rectified]}", layer.x, fitted(layer, rectified)
+            yield (
+                f"{layer.name} D={layer.x.shape[1]} K={layer.K} {FAMILY[rectified]}",
+                layer.x,
+                fitted(layer, rectified),
+            )
 
 
 def checked_race(name: str, x: Tensor, mixture: tuple[Any, ...], ours: Call, theirs: Callable[..., object]) -> Result:
@@ -128,7 +140,9 @@ def gradient(folder: Path | None) -> Iterator[Result]:
         x, grad = x[:20_000], torch.randn(20_000, len(mixture[0]), generator=torch.Generator().manual_seed(0))
         require(check.gradient_error(x[:100], *mixture[1:], grad[:100]) <= 1, name)
         functions = {"pyig": ops.log_prob, "baseline": baseline.log_prob}
-        yield Result(name, race({who: functools.partial(_gradients, f, x, mixture, grad) for who, f in functions.items()}))
+        yield Result(
+            name, race({who: functools.partial(_gradients, f, x, mixture, grad) for who, f in functions.items()})
+        )
 
 
 def chains(_: Path | None) -> Iterator[Result]:

@@ -30,8 +30,8 @@ struct Group {
 
   int64_t k, unit;
   int n, size;
-  Row row;               // from i to that row's first unit
-  const T* weights;      // [c * stride + i]
+  Row row;           // from i to that row's first unit
+  const T* weights;  // [c * stride + i]
   int64_t stride;
   const double* totals;  // of each component's weights
 

@@ -24,7 +24,13 @@ class Exact {
   std::atomic<bool> moderate = true;  // and far inside float32's
 
   Exact(const Context& context, const Components& c)
-      : K(c.K), D(c.D), width(round_up(D, kInts)), rectified(c.rectified), table_(K * kFields * width), peak_(K), far_(K) {
+      : K(c.K),
+        D(c.D),
+        width(round_up(D, kInts)),
+        rectified(c.rectified),
+        table_(K * kFields * width),
+        peak_(K),
+        far_(K) {
     valid = parallel(count_parts(context, K, D * 8), K, [&](Part part) {
       bool ok = true;
       for (int64_t k = part.begin; k < part.end; k++) ok &= rectified ? pack<true>(c, k) : pack<false>(c, k);

@@ -48,7 +48,7 @@ void input_gradient(const Exact<T>& exact, const Tile<T>& x, const Tile<T>& grad
         PYIG_UNROLL for (int i = 0; i < R; i++) sum[i] += weight[i][k] * slope.distance(value[i]);
       }
       PYIG_UNROLL for (int i = 0; i < R; i++)
-        store(out + (first + i) * x.width + d, exact.rectified ? value[i] > 0 ? sum[i] : Vec<T>{} : sum[i]);
+          store(out + (first + i) * x.width + d, exact.rectified ? value[i] > 0 ? sum[i] : Vec<T>{} : sum[i]);
     }
   }
 }
@@ -62,28 +62,27 @@ bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matri
   return in_least_precision(fits_float(x.dtype) && fits_float(grad.dtype), [&]<class T>(T) {
     const Exact<T>& exact = Tables<T>::of(context, mixture, 0).exact;
     const Buffer<double> sums(grad_mean ? parts * 4 * size : 0, 0.0);
-    const bool ok = exact.valid && parallel(parts, x.rows, [&](Part part) {
-                      const auto drain = [&](const auto& group) { absorb(mixture, sums + part.index * 4 * size, group); };
-      Buckets<T, decltype(drain)> buckets(x, K, mixture.rectified, drain);
-      Reader<T> reader(grad, kTileRows);
-                      const Buffer<T> rows_out(grad_x.data ? kTileRows * exact.width : 0);
-                      return each_tile(part,
-                                       [&](int64_t begin, int rows) {
-                                         const Tile<T> tile = buckets.read(begin, rows),
-                                                       weight = reader.read(begin, rows);
-                                         // A NaN that flows back is passed on, as torch's own ops do; it only rules out
-                                         // float32.
-                                         if (!tile.valid(mixture.rectified) || (sizeof(T) == 4 && !weight.valid(false)))
-                                           return false;
-                                         if (grad_mean) buckets.add_all(tile, weight);
-                                         if (!grad_x.data) return true;
-                                         input_gradient<T>(exact, tile, weight, rows_out);
-                                         for (int i = 0; i < rows; i++)
-                                           write_row(grad_x, begin + i, rows_out + i * exact.width);
-                                         return true;
-                                       }) &&
-                             (buckets.drain_all(), true);
-                    });
+    const bool ok =
+        exact.valid && parallel(parts, x.rows, [&](Part part) {
+          const auto drain = [&](const auto& group) { absorb(mixture, sums + part.index * 4 * size, group); };
+          Buckets<T, decltype(drain)> buckets(x, K, mixture.rectified, drain);
+          Reader<T> reader(grad, kTileRows);
+          const Buffer<T> rows_out(grad_x.data ? kTileRows * exact.width : 0);
+          return each_tile(part,
+                           [&](int64_t begin, int rows) {
+                             const Tile<T> tile = buckets.read(begin, rows), weight = reader.read(begin, rows);
+                             // A NaN that flows back is passed on, as torch's own ops do; it only rules out
+                             // float32.
+                             if (!tile.valid(mixture.rectified) || (sizeof(T) == 4 && !weight.valid(false)))
+                               return false;
+                             if (grad_mean) buckets.add_all(tile, weight);
+                             if (!grad_x.data) return true;
+                             input_gradient<T>(exact, tile, weight, rows_out);
+                             for (int i = 0; i < rows; i++) write_row(grad_x, begin + i, rows_out + i * exact.width);
+                             return true;
+                           }) &&
+                 (buckets.drain_all(), true);
+        });
     if (!ok || !grad_mean) return ok;
     return parallel(count_parts(context, size, 10), size, [&](Part part) {
       double* total = sums;

@@ -64,8 +64,8 @@ void absorb(const Stats stats, const Group& group) {
     group.sum(blocks);
   }
   each([=](const auto& block, int64_t at, double weight) {
-    PYIG_VECTORISE for (int i = 0; i < n; i++)
-      stats.set(at + i, merge(stats.get(at + i), moments_of(block.template at<Rectified>(i, weight), block.centre[i])));
+    PYIG_VECTORISE for (int i = 0; i < n; i++) stats.set(
+        at + i, merge(stats.get(at + i), moments_of(block.template at<Rectified>(i, weight), block.centre[i])));
   });
   for (int c = 0; c < Group::kComponents && group.unit == 0; c++) stats.count[group.k + c] += group.totals[c];
 }

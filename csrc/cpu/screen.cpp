@@ -215,8 +215,7 @@ void Screen::Bounds::compute(const Tile<T>& x) {
     list<rectified>(x);
     with_count<kPanelVectors>(screen_.panel_ / kInts, [&]<int V>() {
       for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_)
-        for (int64_t block = 0; block * kBlock < screen_.width_; block++)
-          add_block<rectified, V>(x.rows, k, block);
+        for (int64_t block = 0; block * kBlock < screen_.width_; block++) add_block<rectified, V>(x.rows, k, block);
     });
   });
 }
