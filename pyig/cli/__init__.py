@@ -1,5 +1,6 @@
 """The command line: arguments in, one library call, files out."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and give its exit status."""
     args = parser().parse_args(argv)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # with huge pages, torch maps large activations far sooner
     try:
         from pyig.cli import commands  # only now, so that --help does not wait for torch
 

@@ -55,6 +55,7 @@ class Network:
         self.outline = outline
         self.layers = {layer.name: layer for layer in outline.layers}
         self._modules = hooks.named_modules(model)
+        self._takes_channels_last = True  # until it has refused
 
     @property
     def device(self) -> torch.device:
@@ -99,6 +100,18 @@ class Network:
     def _forward(
         self, inputs: Tensor, keep: set[str], maps: dict[str, Tensor], grad: bool, edit: Mapping[str, Edit], stop: bool
     ) -> Any:
+        inputs = hooks.placed(inputs, self.model)
+        # CPU convolutions are about a third faster in this layout, but a model that calls `view` may refuse it.
+        if self._takes_channels_last and inputs.is_cpu and self.outline.axes == (1, 2):
+            with suppress(RuntimeError):
+                return self._watch(inputs.clone(memory_format=torch.channels_last), keep, maps, grad, edit, stop)
+            self._takes_channels_last = False
+            maps.clear()
+        return self._watch(inputs, keep, maps, grad, edit, stop)
+
+    def _watch(
+        self, inputs: Tensor, keep: set[str], maps: dict[str, Tensor], grad: bool, edit: Mapping[str, Edit], stop: bool
+    ) -> Any:
         sides = [inputs.shape[axis + 1] for axis in self.outline.axes]
         extent: Pair = (sides[0], sides[1]) if len(sides) == 2 else (1, 1)
 
@@ -130,7 +143,7 @@ class Network:
                 hook = partial(visit, layer, itertools.count())
                 stack.enter_context(self._modules[layer.module].register_forward_hook(hook))
             with suppress(_Enough):
-                output = self.model(hooks.placed(inputs, self.model))
+                output = self.model(inputs)
         if missing := keep - set(maps):
             raise ValueError(
                 f"The network did not call '{min(missing)}' for these inputs. Choose layers that it always runs."

@@ -171,3 +171,14 @@ def test_nan_is_traced_to_its_input():
     images[17, 0, 3, 3] = torch.nan
     with pytest.raises(ValueError, match="NaN or infinity for input 17"):
         pyig.fit(cnn(), images)
+
+
+def test_a_model_that_flattens_with_view_gives_the_same_words():
+    class Viewing(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    body, head = cnn()[:6], nn.Linear(8 * 4 * 4, 3)
+    viewing, plain = (nn.Sequential(*body, flatten, head) for flatten in (Viewing(), nn.Flatten()))
+    ours, theirs = (pyig.fit(model, IMAGES, layers=["2", "5"], n_words=4).words(IMAGES) for model in (viewing, plain))
+    assert all((ours[layer] == theirs[layer]).float().mean() > 0.99 for layer in ("2", "5"))
