@@ -18,6 +18,7 @@ from pyig.atlas.mistakes import Mistake, mistakes
 from pyig.atlas.passes import progress
 from pyig.effects.choice import best
 from pyig.effects.gradients import word_effects
+from pyig.graph.describe import as_picture
 from pyig.graph.likelihood import log_ratios
 from pyig.graph.tables import Link
 from pyig.render.explorer.contents import Case, ClassGraphs, Contents, Neighbour, Neighbours
@@ -28,8 +29,8 @@ USUAL_SIZE = 3
 EFFECT_CLASSES = 16
 SIZED_CLASSES = 100  # with likelihood graphs in every size
 GRAPHED_CLASSES = 1000
-EXPLAINED_MISTAKES = 24
-LISTED_MISTAKES = 2000
+EXPLAINED_MISTAKES = 40
+LISTED_MISTAKES = 1000
 _NEIGHBOURS = 5
 
 
@@ -53,32 +54,38 @@ def report(fitted: Fitted, path: str | os.PathLike[str], data: Any, classes: Ite
         raise ValueError(f"The explorer is an HTML file, so it needs a file name that ends in .html, unlike {path}.")
     with replacing(path) as scratch:
         scratch.touch()  # fails now, and not after minutes of work, where nothing may be written
-        scratch.write_text(page(gather(fitted, data, classes), path.stem), "utf-8")
+        scratch.write_bytes(page(gather(fitted, data, classes), path.stem).encode())
     return Report(path.absolute())
 
 
 def gather(fitted: Fitted, data: Any, classes: Iterable[Class] | None) -> Contents:
     """Run the network as far as the budget goes."""
-    tables = fitted.tables
-    present = best(tables.class_sizes, len(tables.class_names))
-    featured = present[:EFFECT_CLASSES] if classes is None else _named(fitted, classes)
+    named = [] if classes is None else _named(fitted, classes)
     found = None if data is None else mistakes(fitted, data)
+    tables = replace(fitted.tables, class_names=_distinct(fitted.tables.class_names))
+    present = best(tables.class_sizes, len(tables.class_names))
+    featured = present[:EFFECT_CLASSES] if classes is None else named
     # The page draws each word's examples once, so its graphs need not decode them.
     layers = tuple(replace(layer, examples=layer.examples[:, :0]) for layer in tables.layers)
     light = replace(fitted, tables=replace(tables, layers=layers))
     graphs = _class_graphs(light, list(dict.fromkeys(featured + present))[:GRAPHED_CLASSES], featured)
-    cases = None if found is None else _cases(light, found)
-    budget = [*_class_budget(fitted, graphs, len(present), len(featured)), *_mistake_budget(found)]
+    cases = None if found is None else _cases(light, found, named)
+    budget = [*_class_budget(fitted, graphs, len(present), len(featured)), _mistake_budget(found, cases or [])]
     neighbours = [_neighbours(link) for link in tables.links]
-    return Contents(
-        tables, summary.headline(tables), _warnings(fitted), budget, SIZES, USUAL_SIZE, graphs, neighbours, cases
-    )
+    headline = summary.headline(tables)
+    return Contents(tables, headline, _warnings(fitted), budget, SIZES, USUAL_SIZE, graphs, neighbours, cases)
 
 
 def _named(fitted: Fitted, classes: Iterable[Class]) -> list[int]:
     listed = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
     # The smallest graph checks that the class has images, and says which do if it has none.
     return list(dict.fromkeys(explain.class_graph(fitted, name, None, 1, "likelihood").target.word for name in listed))
+
+
+def _distinct(names: Sequence[str]) -> tuple[str, ...]:
+    """Add its index to each class that shares its name."""
+    uses = Counter(names)
+    return tuple(name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names))
 
 
 def _class_graphs(fitted: Fitted, order: Sequence[int], featured: Sequence[int]) -> dict[int, ClassGraphs]:
@@ -88,10 +95,12 @@ def _class_graphs(fitted: Fitted, order: Sequence[int], featured: Sequence[int])
         for target in by_effect:
             result[target] = _by_effect(fitted, target)
             bar.update()
-    for place, target in enumerate(order):
-        sizes = SIZES if place < SIZED_CLASSES or target in featured else (USUAL_SIZE,)
-        graphs = result.setdefault(target, ClassGraphs({}, {})).graphs
-        graphs["likelihood"] = {n: explain.class_graph(fitted, target, None, n, "likelihood") for n in sizes}
+    with progress("Graphs by likelihood", len(order), " classes") as bar:
+        for place, target in enumerate(order):
+            sizes = SIZES if place < SIZED_CLASSES or target in featured else (USUAL_SIZE,)
+            graphs = result.setdefault(target, ClassGraphs({}, {})).graphs
+            graphs["likelihood"] = {n: explain.class_graph(fitted, target, None, n, "likelihood") for n in sizes}
+            bar.update()
     return result
 
 
@@ -107,38 +116,49 @@ def _by_effect(fitted: Fitted, target: int) -> ClassGraphs:
     return ClassGraphs({"effect": graphs}, word_effects(run.logits, run.maps, fitted.words_of(run.maps), target))
 
 
-def _cases(fitted: Fitted, found: Sequence[Mistake]) -> list[Case]:
-    """Explain each true class's most confident mistake, then each one's second, and so on."""
+def _cases(fitted: Fitted, found: Sequence[Mistake], named: Sequence[int]) -> list[Case]:
+    """Take each true class's most confident mistake, then each one's second, and so on: the named classes' first."""
     seen: Counter[int] = Counter()
     turns = []
     for mistake in found:
-        turns.append(seen[mistake.label])
+        turns.append((0 if mistake.label in named else 1 if mistake.prediction in named else 2, seen[mistake.label]))
         seen[mistake.label] += 1
     order = sorted(range(len(found)), key=turns.__getitem__)
-    explained = {}
-    with progress("Graphs of mistakes", min(len(found), EXPLAINED_MISTAKES), " mistakes") as bar:
-        for place in order[:EXPLAINED_MISTAKES]:
-            explained[place] = _explained(fitted, found[place])
-            bar.update()
-    return [explained.get(place) or _listed(found[place]) for place in sorted(order[:LISTED_MISTAKES])]
+    cases, left = {}, EXPLAINED_MISTAKES
+    with progress("Graphs of mistakes", min(len(found), left), " mistakes") as bar:
+        for place in order[:LISTED_MISTAKES]:
+            cases[place] = _case(fitted, found[place], left > 0)
+            if cases[place].graphs:
+                left -= 1
+                bar.update()
+    return [cases[place] for place in sorted(cases)]
 
 
-def _listed(mistake: Mistake) -> Case:
+def _case(fitted: Fitted, mistake: Mistake, explained: bool) -> Case:
+    predicted, true, tables = mistake.prediction, mistake.label, fitted.tables
     # The file's name alone: its folders would tell a reader of the page about the writer's machine.
     name = f"input {mistake.index}" if mistake.name is None else os.path.basename(mistake.name)
-    return Case(name, mistake.label, mistake.prediction, mistake.confidence, {}, None)
-
-
-def _explained(fitted: Fitted, mistake: Mistake) -> Case:
-    example, predicted, true = fitted.input(mistake.input), mistake.prediction, mistake.label
+    case = Case(name, true, predicted, mistake.confidence)
+    try:
+        example = mistake.input.cpu()
+    except ValueError:  # data that can be read only once, with more mistakes than are held
+        return case
+    case = replace(case, picture=as_picture(tables, tables.look.picture(example)))
+    if not explained:
+        return case
     run = fitted.network.run(example[None], fitted.layer_names, grad=True)
     questions = {"predicted": (predicted, None), "true": (true, None), "versus": (predicted, true)}
     graphs = {
-        name: {n: explain.image_graph(fitted, example, *classes, n, "effect", run) for n in SIZES}
-        for name, classes in questions.items()
+        question: explain.image_graph(fitted, example, *classes, USUAL_SIZE, "effect", run)
+        for question, classes in questions.items()
     }
-    path = explain.path(fitted, example, true) if fitted.tables.layers[-1].dense else None
-    return replace(_listed(mistake), graphs=graphs, path=path)
+    words = fitted.words_of(run.maps)
+    pro, contra = (word_effects(run.logits, run.maps, words, target) for target in (predicted, true))
+    maps = {layer: found[0].cpu().numpy() for layer, found in words.items()}
+    path = explain.path(fitted, example, true) if tables.layers[-1].dense else None
+    return replace(
+        case, graphs=graphs, words=maps, leads={layer: pro[layer] - contra[layer] for layer in words}, path=path
+    )
 
 
 def _neighbours(link: Link) -> Neighbours:
@@ -154,7 +174,7 @@ def _neighbours(link: Link) -> Neighbours:
 
 
 def _class_budget(fitted: Fitted, classes: dict[int, ClassGraphs], n_present: int, n_featured: int) -> list[str]:
-    sizes = ", ".join(map(str, SIZES))
+    sizes = f"{', '.join(map(str, SIZES[:-1]))} and {SIZES[-1]}"
     sized = sum(len(found.graphs["likelihood"]) == len(SIZES) for found in classes.values())
     by_effect = sum("effect" in found.graphs for found in classes.values())
     lines = [
@@ -172,14 +192,16 @@ def _class_budget(fitted: Fitted, classes: dict[int, ClassGraphs], n_present: in
     return lines
 
 
-def _mistake_budget(found: Sequence[Mistake] | None) -> list[str]:
+def _mistake_budget(found: Sequence[Mistake] | None, cases: Sequence[Case]) -> str:
     if found is None:
-        return ["Mistakes: none, because no labelled data was given. Add it with report(data=...) or --data."]
-    listed, explained = (min(len(found), limit) for limit in (LISTED_MISTAKES, EXPLAINED_MISTAKES))
-    return [
-        f"Mistakes: {len(found):,} found, {listed:,} listed and {explained:,} explained. Each true class's most "
-        "confident one is taken first, then each one's second. For others, give a part of the data."
-    ]
+        return "Mistakes: none, because no labelled data was given. Add it with report(data=...) or --data."
+    explained = sum(bool(case.graphs) for case in cases)
+    line = f"Mistakes: {len(found):,} found, {len(cases):,} listed and {explained:,} explained"
+    line += f", with {USUAL_SIZE} words a layer."
+    if explained < len(found):
+        line += " Each true class's most confident one is taken first, then each one's second."
+        line += " Those of the classes in report(classes=[...]) or --class come before all others."
+    return line
 
 
 def _warnings(fitted: Fitted) -> list[str]:

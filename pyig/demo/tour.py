@@ -17,13 +17,12 @@ _TRAINING_DIGITS = 1400
 
 
 def run(folder: str | os.PathLike[str] = "pyig-demo") -> None:
-    """Train three small networks, explain them, and write the pictures to `folder`."""
+    """Train three small networks, explain them, and write pictures and explorers to `folder`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    _misread_digit(folder)
-    explorer = _shortcut(folder)
+    digits, shortcut = _misread_digit(folder), _shortcut(folder)
     print(f"\nThe pictures are in {folder}, each as PNG and SVG. Start with {folder / 'shortcut-graph.png'}.")
-    print(f"Then open {explorer} in a browser, to explore the shortcut network and its mistakes.")
+    print(f"Then explore the networks and their mistakes in a browser: {shortcut} and {digits}")
 
 
 def shapes_atlas(marked: tuple[int, ...]) -> tuple[nn.Module, Atlas]:
@@ -34,7 +33,7 @@ def shapes_atlas(marked: tuple[int, ...]) -> tuple[nn.Module, Atlas]:
     return model, fit(model, (images[:800], labels[:800]), layers, n_words=32, class_names=NAMES, announce=False)
 
 
-def _misread_digit(folder: Path) -> None:
+def _misread_digit(folder: Path) -> Path:
     print("1. Where does an MLP go wrong on a digit?")
     digits = load_digits()
     images, labels = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32), torch.tensor(digits.target)
@@ -45,6 +44,7 @@ def _misread_digit(folder: Path) -> None:
     print(f"It misreads {len(paths)} of {len(unseen[1])} new digits. {path}")
     _save(path, folder / "digit-path")
     _save(atlas.cluster_map(), folder / "digit-clusters")
+    return atlas.report(folder / "digits.html", unseen).path
 
 
 def _shortcut(folder: Path) -> Path:

@@ -1,11 +1,12 @@
 """What an explorer shows, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from pyig.graph.parts import Graph, Path
+from pyig.graph.parts import Graph, Path, Picture
 from pyig.graph.tables import Tables
 
 
@@ -34,19 +35,22 @@ class ClassGraphs:
 
 @dataclass(frozen=True)
 class Case:
-    """A mistake. Within the budget it has graphs, by size, for "predicted", "true" and "versus"."""
+    """A mistake. Within the budget it has graphs for "predicted", "true" and "versus"."""
 
     name: str
     label: int
     prediction: int
     confidence: float
-    graphs: dict[str, dict[int, Graph]]
-    path: Path | None
+    picture: Picture | None = None
+    graphs: dict[str, Graph] = field(default_factory=dict)
+    words: dict[str, np.ndarray] = field(default_factory=dict)  # per layer, (H, W)
+    leads: dict[str, Tensor] = field(default_factory=dict)  # each word's effect on the predicted less the true logit
+    path: Path | None = None
 
 
 @dataclass(frozen=True)
 class Contents:
-    tables: Tables
+    tables: Tables  # with distinct class names
     headline: str
     warnings: list[str]
     budget: list[str]  # sentences that say what was computed, and what was left out

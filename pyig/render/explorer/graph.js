@@ -1,7 +1,13 @@
 // Inference graphs: the class on top, and a row of words for each layer. Two stand side by side for comparison.
-// A side is {graph, rank, target, title, subtitle}.
+// A side is {graph, rank, target, title, subtitle}. The wire format of nodes and edges is in page.py.
 
-const SHEET = 144, MARGIN = 6, GAP = 8, GUTTER = 26, HEADING = 46, BETWEEN = 58, APART = 24;
+const SHEET = 144,
+  MARGIN = 6,
+  GAP = 8,
+  GUTTER = 26,
+  HEADING = 46,
+  BETWEEN = 50,
+  APART = 24;
 const CARD_HEIGHT = 20 + (SHEET * 2) / 3 + 22;
 const rowTop = (layer) => HEADING + BETWEEN + (TOP - 1 - layer) * (CARD_HEIGHT + BETWEEN);
 
@@ -13,7 +19,7 @@ function graphFigure(sides, mistake) {
   let left = GUTTER;
   const drawn = sides.map((side, index) => {
     const rows = data.layers.map((_, layer) => side.graph.nodes.filter((node) => node[0] === layer));
-    const width = Math.max(Math.max(...rows.map((row) => row.length)) * (card + GAP), sides.length > 1 ? 400 : 620);
+    const width = Math.max(Math.max(...rows.map((row) => row.length)) * (card + GAP), sides.length > 1 ? 400 : 560);
     const layout = { index, rows, card, inset, width, shared, mistake };
     const group = shape("g", { class: "side", transform: at(left, 2) }, drawSide(side, layout));
     const rule = index > 0 && shape("path", { class: "rule", d: `M${left - APART / 2} 0V${rowTop(-1) - BETWEEN}` });
@@ -88,10 +94,15 @@ function wordCard([layer, word, score], x, rank, { index, card, inset, shared, m
     label(scoreText(rank, score), card - MARGIN, 15, 56, { size: 13, class: "accent", "text-anchor": "end" }),
     inset > 0 && shape("g", { transform: at(MARGIN, 20) }, marked(mistake, layer, word, inset - MARGIN)),
     shape("g", { transform: at(MARGIN + inset, 20) }, examples(layer, word, SHEET)),
-    label(mixText(data.layers[layer].words[word].mix), MARGIN, CARD_HEIGHT - 7, card - 2 * MARGIN),
+    label(mixText(data.layers[layer].words[word].mix), MARGIN, CARD_HEIGHT - 7, card - 2 * MARGIN - (both ? 48 : 0)),
     both && [
-      shape("rect", { class: "badge", x: 4, y: -14, width: 54, height: 15, rx: 3 }),
-      label("shared", 31, -3, 52, { size: 11, bold: true, class: "on-badge", "text-anchor": "middle" }),
+      shape("rect", { class: "badge", x: card - 51, y: CARD_HEIGHT - 19, width: 47, height: 15, rx: 3 }),
+      label("shared", card - 27.5, CARD_HEIGHT - 7.5, 52, {
+        size: 11,
+        bold: true,
+        class: "on-badge",
+        "text-anchor": "middle",
+      }),
     ],
   );
 }

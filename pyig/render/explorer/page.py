@@ -22,11 +22,12 @@ from pyig.render import tiles
 from pyig.render.explorer.contents import Case, Contents, Neighbour
 from pyig.render.explorer.pictures import Album
 
-_SCRIPTS = ("base.js", "graph.js", "path.js", "panel.js", "overview.js", "main.js")
+_SCRIPTS = ("base.js", "figure.js", "graph.js", "path.js", "panel.js", "lists.js", "views.js", "main.js")
 _CONFUSIONS = 500
+_TIPPING = 3  # words, for each of a mistake's two classes
 _EFFECTS = 5  # classes, for each word
 _LEVELS = "0123456789abcdef"  # of a heat map
-_INPUT_SIDE, _MEAN_SIDE = 160, 40
+_INPUT_SIDE, _MEAN_SIDE = 128, 40
 
 
 def page(contents: Contents, title: str) -> str:
@@ -51,6 +52,7 @@ class _Packer:
         self.contents, self.tables = contents, contents.tables
         self.album = Album(self.tables)
         self.places = {layer.name: place for place, layer in enumerate(self.tables.layers)}
+        self.indices = {name: index for index, name in enumerate(self.tables.class_names)}
         self.heats: dict[str, list[Any]] = {}
         self.drawn: dict[tuple[int, int], None] = {}  # the words of the graphs, in order of need
 
@@ -110,7 +112,7 @@ class _Packer:
             {
                 **examples,
                 "frequency": _short(frequencies[word]),
-                "mix": _mix(describe.class_mix(self.tables, mixes[word])),
+                "mix": self._mix(describe.class_mix(self.tables, mixes[word])),
                 "effects": [[targets[c], _short(effects[word, c])] for c in best(effects[word].abs(), _EFFECTS)],
                 "above": _neighbours(neighbours[place].above[word]),
                 "below": _neighbours(neighbours[place - 1].below[word]) if place else [],
@@ -118,6 +120,9 @@ class _Packer:
             for word, examples in enumerate(self.album.examples(layer))
         ]
         return {"name": layer.name, "grid": layer.grid, "dense": layer.dense, "words": words}
+
+    def _mix(self, classes: ClassMix) -> list[list[Any]]:
+        return [[self.indices[name], _short(share)] for name, share in classes]
 
     def _graphs(self, sized: Mapping[int, Graph]) -> dict[int, dict[str, Any]]:
         return {n: self._graph(graph) for n, graph in sized.items()}
@@ -127,7 +132,7 @@ class _Packer:
         nodes = [[*self._word(node), _short(node.score)] for node in graph.nodes]
         self.drawn |= dict.fromkeys(map(self._word, graph.nodes))
         packed = {"images": graph.n_images, "nodes": nodes, "edges": [self._edge(edge) for edge in graph.edges]}
-        return packed if graph.image is None else packed | {"probability": _short(graph.image.probability)}
+        return packed if graph.image is None else packed | {"probability": graph.image.probability}
 
     def _word(self, node: Node) -> tuple[int, int]:
         return self.places[node.layer], node.word
@@ -145,17 +150,19 @@ class _Packer:
             "name": case.name,
             "label": case.label,
             "prediction": case.prediction,
-            "confidence": _short(case.confidence),
+            "confidence": case.confidence,
         }
-        graphs = [graph for sized in case.graphs.values() for graph in sized.values()]
-        if not graphs or (image := graphs[0].image) is None:
-            return packed
-        found = {self._word(node): node.occurrences for graph in graphs for node in graph.nodes}
+        if not case.graphs:
+            return packed if case.picture is None else packed | {"picture": self.album.thumbnail(case.picture)}
+        image = case.graphs["predicted"].image
+        assert image is not None
         return packed | {
-            "picture": self.album.add(image.picture, _INPUT_SIDE),
+            "picture": self.album.add(case.picture, _INPUT_SIDE),
             "unusualness": [_short(image.unusualness[name]) for name in self.places],
-            "graphs": {name: self._graphs(sized) for name, sized in case.graphs.items()},
-            "where": {f"{place}.{word}": _runs(mask) for (place, word), mask in found.items() if mask is not None},
+            "graphs": {question: self._graph(graph) for question, graph in case.graphs.items()},
+            "maps": [_map(case.words[name]) for name in self.places],
+            "found": [_found(case.words[name], case.leads[name]) for name in self.places],
+            "tipping": [best(sign * case.leads[self.tables.layers[-1].name], _TIPPING) for sign in (1, -1)],
             "path": case.path and self._path(case.path),
         }
 
@@ -166,7 +173,7 @@ class _Packer:
                 "state": junction.state,
                 "clusters": [[c.state, self.album.add(c.mean, _MEAN_SIDE)] for c in junction.clusters],
                 "branches": [
-                    [b.to, _short(b.probability), _mix(b.classes), self.album.add(b.mean, _MEAN_SIDE)]
+                    [b.to, _short(b.probability), self._mix(b.classes), self.album.add(b.mean, _MEAN_SIDE)]
                     for b in junction.branches
                 ],
             }
@@ -181,19 +188,20 @@ def _short(value: Any) -> float | None:
     return float(f"{float(value):.4g}") if np.isfinite(float(value)) else None
 
 
-def _mix(classes: ClassMix) -> list[list[Any]]:
-    return [[name, _short(share)] for name, share in classes]
-
-
 def _neighbours(found: list[Neighbour]) -> list[list[Any]]:
     return [[word, _short(share), _short(ratio)] for word, share, ratio in found]
 
 
-def _runs(mask: np.ndarray) -> dict[str, Any]:
-    """Give a mask as its count, and the row, first column and length of each run in it."""
-    rows, columns = np.diff(mask, prepend=False, append=False).nonzero()
-    runs = np.stack([rows[::2], columns[::2], columns[1::2] - columns[::2]], 1)
-    return {"count": int(mask.sum()), "runs": runs.flatten().tolist()}
+def _map(words: np.ndarray) -> str:
+    """Give a map of words row by row, in base 64, with the fewest bytes a word that hold the greatest."""
+    kind = np.min_scalar_type(words.max()).newbyteorder("<")
+    return base64.b64encode(words.astype(kind).tobytes()).decode()
+
+
+def _found(words: np.ndarray, leads: torch.Tensor) -> dict[int, list[Any]]:
+    """Give each word that occurs in a map its count and its lead."""
+    found, counts = np.unique(words, return_counts=True)
+    return {word: [count, _short(leads[word])] for word, count in zip(found.tolist(), counts.tolist(), strict=True)}
 
 
 def _palette() -> list[str]:

@@ -30,11 +30,21 @@ function pathFigure(mistake) {
   junctions.forEach((junction, depth) => {
     const { layer, clusters, branches } = junction;
     const cards = clusters.map((cluster) => clusterCard(cluster, junction, depth, depth === opened));
-    row(data.layers[layer].name, cards, clusters.findIndex(([word]) => word === junction.state), flaw === depth);
+    row(
+      data.layers[layer].name,
+      cards,
+      clusters.findIndex(([word]) => word === junction.state),
+      flaw === depth,
+    );
     if (depth !== opened) return;
     const next = junctions[depth + 1]?.state ?? mistake.prediction;
     const inside = branches.map((branch) => branchCard(branch, layer, branch[0] === next));
-    row(`inside ${junction.state}`, inside, branches.findIndex(([to]) => to === next), false);
+    row(
+      `inside ${junction.state}`,
+      inside,
+      branches.findIndex(([to]) => to === next),
+      false,
+    );
   });
   const answer = stepCard({ href: classAddress(mistake.prediction) }, true, data.names[mistake.prediction], [
     label(`${percent(mistake.confidence)} sure`, MARGIN, 46, STEP.width),
@@ -50,7 +60,13 @@ function pathFigure(mistake) {
 function stepCard(attributes, own, title, contents) {
   const frame = shape("rect", { width: STEP.width, height: STEP.height, rx: 5 });
   const heading = label(title, MARGIN, 17, STEP.width - 2 * MARGIN, { size: 13, bold: true });
-  return shape("a", { ...attributes, class: `card ${attributes.class ?? ""}${own ? " own" : ""}` }, frame, heading, contents);
+  return shape(
+    "a",
+    { ...attributes, class: `card ${attributes.class ?? ""}${own ? " own" : ""}` },
+    frame,
+    heading,
+    contents,
+  );
 }
 
 const mixLine = (mix) => label(mixText(mix), MARGIN, STEP.height - 6, STEP.width - 2 * MARGIN);

@@ -1,11 +1,11 @@
-"""The page's pictures, each stored once, and within a budget of pixels."""
+"""The page's pictures, each stored once, and within a budget."""
 
 import base64
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,11 +16,14 @@ from pyig.graph.parts import Box, Picture
 from pyig.graph.tables import LayerTable, Tables
 from pyig.render import tiles
 
-WHOLE_IMAGES = 1500
+T = TypeVar("T")
+
+WHOLE_BYTES = 5_000_000
 # Sides are in points, of two pixels each.
-_CROP_SIDE, _WHOLE_SIDE = 40, 64
+_CROP_SIDE, _WHOLE_SIDE, _THUMBNAIL_SIDE = 40, 64, 48
 _CROP_POINTS = 1000 * 6 * _CROP_SIDE**2  # beyond 1,000 words the crops shrink
 _QUALITY = 55
+_AT_ONCE = 64
 
 
 class Album:
@@ -43,6 +46,9 @@ class Album:
     def add(self, picture: Picture | None, side: int, quality: int = 80) -> int:
         return self._number(_source(tiles.tile(picture, side), quality))
 
+    def thumbnail(self, picture: Picture) -> int:
+        return self.add(picture, _THUMBNAIL_SIDE, _QUALITY)
+
     def examples(self, layer: LayerTable) -> list[dict[str, Any]]:
         """Give each word's sheet of crops, three by two, and for each example its gallery index and its field."""
 
@@ -63,20 +69,27 @@ class Album:
         ]
 
     def wholes(self, wanted: Iterable[int]) -> dict[int, int]:
-        """Add the first of these gallery entries whole, and give their numbers."""
+        """Add these gallery entries whole, as far as the budget goes, and give their numbers."""
 
         def drawn(index: int) -> str:
             picture = describe.as_picture(self._tables, self._tables.picture(index))
             return _source(tiles.tile(picture, _WHOLE_SIDE), _QUALITY)
 
-        kept = list(dict.fromkeys(wanted))[:WHOLE_IMAGES]
-        return dict(zip(kept, map(self._number, _in_threads(drawn, kept)), strict=True))
+        numbers: dict[int, int] = {}
+        order, left = list(dict.fromkeys(wanted)), WHOLE_BYTES
+        for start in range(0, len(order), _AT_ONCE):
+            part = order[start : start + _AT_ONCE]
+            for index, source in zip(part, _in_threads(drawn, part), strict=True):
+                if (left := left - len(source)) < 0:
+                    return numbers
+                numbers[index] = self._number(source)
+        return numbers
 
     def _number(self, source: str) -> int:
         return self._numbers.setdefault(source, len(self._numbers))
 
 
-def _in_threads(draw: Any, items: Iterable[int]) -> list[Any]:
+def _in_threads(draw: Callable[[int], T], items: Iterable[int]) -> list[T]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(draw, items))
 
