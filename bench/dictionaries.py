@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import pyig
 from bench.photos import network_and_photos
+from pyig.atlas.sample import fit_words
 from pyig.effects.ablation import margin
 from pyig.models.discriminative import train_dictionary
 
@@ -42,8 +43,7 @@ def main(folder: str) -> None:
         accuracies = []
         for seed, (seen, held) in enumerate(StratifiedKFold(5, shuffle=True, random_state=0).split(labels, labels)):
             sample = rows[name][seen, :TRAINED]
-            generative = pyig.RectifiedMixture(n_words, tol=1e-4 * sample.shape[2], random_state=seed)
-            generative.fit(sample[:, : EM_ROWS // len(seen) + 1].flatten(0, 1))
+            generative = fit_words(sample[:, : EM_ROWS // len(seen) + 1].flatten(0, 1), n_words, "rectified", seed)
             for mixture in (generative, train_dictionary(generative, sample, labels[seen], seed)):
                 words = mixture.predict(rows[name].flatten(0, 1)).view(len(labels), -1)
                 accuracies.append(pyig.histogram_accuracy(words[seen], labels[seen], words[held], labels[held]))

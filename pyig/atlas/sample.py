@@ -11,6 +11,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from pyig.atlas.centres import centres_by_direction, group_means
 from pyig.atlas.vocabulary import Vocabulary
 from pyig.models import GaussianMixture, LayerHMM, Mixture, RectifiedMixture, from_state
 from pyig.models.discriminative import train_dictionary
@@ -118,10 +119,17 @@ def fit_vocabulary(sample: Sample, plan: Plan, device: torch.device, done: Calla
 
 def _fit_dictionary(sample: Sample, plan: Plan, layer: Layer, family: str, device: torch.device) -> Mixture:
     rows = sample.rows[layer.name].to(device)
-    estimator = RectifiedMixture if family == "rectified" else GaussianMixture
-    mixture = estimator(plan.n_words[layer], tol=_TOLERANCE * layer.units, random_state=plan.seed)
-    mixture.fit(rows[:, : math.ceil(plan.rows(layer, for_em=True) / len(rows))].flatten(0, 1))
+    for_em = rows[:, : math.ceil(plan.rows(layer, for_em=True) / len(rows))].flatten(0, 1)
+    mixture = fit_words(for_em, plan.n_words[layer], family, plan.seed)
     return train_dictionary(mixture, rows, sample.labels.to(device), plan.seed) if plan.discriminative else mixture
+
+
+def fit_words(rows: Tensor, n_words: int, family: str, seed: int) -> Mixture:
+    """Fit a generative dictionary to (N, D) rows."""
+    estimator = RectifiedMixture if family == "rectified" else GaussianMixture
+    start = centres_by_direction(rows, n_words, seeded(seed))
+    mixture = estimator(n_words, tol=_TOLERANCE * rows.shape[1], means_init=start, random_state=seed).fit(rows)
+    return mixture.set_params(means_init=None)  # so that it is not stored
 
 
 def _on_cpu(estimator: Any) -> Any:
@@ -143,8 +151,7 @@ def word_means(sample: Sample, vocabulary: Vocabulary, device: torch.device) -> 
     words = vocabulary.read({name: rows[:, None].to(device) for name, rows in sample.rows.items()}).words
     means = {}
     for name, found in words.items():
-        rows, index, count = sample.rows[name].flatten(0, 1), found.flatten().cpu(), vocabulary.n_words(name)
-        sums = torch.zeros(count, rows.shape[1]).index_add_(0, index, rows)
-        sizes = torch.bincount(index, minlength=count).clamp(min=1)
-        means[name] = torch.cat([sums / sizes[:, None], rows.mean(0, keepdim=True)])
+        rows = sample.rows[name].flatten(0, 1)
+        own = group_means(rows, found.flatten().cpu(), torch.zeros(vocabulary.n_words(name), rows.shape[1]))
+        means[name] = torch.cat([own, rows.mean(0, keepdim=True)])
     return means
