@@ -81,6 +81,7 @@ class GraphView(_Drawn[Graph]):
 
     @property
     def edges(self) -> list[Edge]:
+        """The links from each word to the words above it, or to the class."""
         return self.data.edges
 
     @property
@@ -96,7 +97,8 @@ class GraphView(_Drawn[Graph]):
         if images is None:
             inputs = None if self._example is None else self._example[None]
         else:
-            listed = [] if isinstance(images, str) else [self._fitted.input(image) for image in images]
+            several = isinstance(images, Iterable) and not isinstance(images, str)
+            listed = [self._fitted.input(image) for image in images] if several else []
             if not listed:
                 raise ValueError("images must be a list of files, pictures or inputs, or a batch, and not be empty.")
             inputs = torch.stack(listed)

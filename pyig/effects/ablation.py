@@ -24,14 +24,17 @@ class LayerAblation:
 
     @property
     def drop(self) -> float:
+        """The mean drop of the logit without the words."""
         return float(self.drops.mean())
 
     @property
     def control(self) -> float:
+        """The mean drop without as many positions elsewhere."""
         return float(self.controls.mean())
 
     @property
     def masked(self) -> float:
+        """The mean share of the positions that the words cover."""
         return float(self.shares.mean())
 
 

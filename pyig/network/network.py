@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pyig.network import hooks
 from pyig.network.geometry import Pair
 from pyig.network.layers import Layer
+from pyig.network.norms import ConstantSpread
 from pyig.network.trace import Trace
 
 Edit = Callable[[Tensor], Tensor]
@@ -79,7 +80,8 @@ class Network:
         """Run a batch, and keep the maps of `layers` (all, by default).
 
         With `grad`, the maps are part of the autograd graph, so that logits and upper maps can be differentiated by
-        lower ones. `edit` replaces a layer's map with a function of it before the network goes on.
+        lower ones, under `ConstantSpread`. `edit` replaces a layer's map with a function of it before the network goes
+        on.
         """
         maps: dict[str, Tensor] = {}
         squashing = hooks.Squashing()
@@ -142,7 +144,7 @@ class Network:
                 layer = self.layers[name]
                 hook = partial(visit, layer, itertools.count())
                 stack.enter_context(self._modules[layer.module].register_forward_hook(hook))
-            with suppress(_Enough):
+            with suppress(_Enough), ConstantSpread() if grad else nullcontext():
                 output = self.model(inputs)
         if missing := keep - set(maps):
             raise ValueError(

@@ -1,9 +1,13 @@
 """Effects and ablations against the network itself, cut open between its layers."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
+from torch import nn
+from torchvision.ops import Permute
 
 import pyig
 from pyig.demo.shapes import NAMES, draw_shapes, small_cnn
@@ -141,6 +145,7 @@ def test_noise_is_unusual_and_the_data_is_not(case):
         (lambda atlas, _: atlas.class_graph("cross", versus=1), "own class"),
         (lambda atlas, image: atlas.mistake_graphs(image, "cross"), "rightly"),
         (lambda atlas, image: atlas.image_graph(image).ablation([]), "not be empty"),
+        (lambda atlas, image: atlas.image_graph(image).ablation(Path("a.png")), "must be a list"),
         (lambda atlas, image: atlas.path(image), "dense layers"),
     ],
 )
@@ -157,3 +162,19 @@ def test_a_class_without_images(case):
     with pytest.raises(ValueError, match="only 10 images"):
         atlas.class_graph("cross").ablation()
     assert atlas.image_graph(images[3], "triangle").data.image.n_class_images == 0
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(6), nn.LayerNorm(6, elementwise_affine=False), nn.RMSNorm(6)])
+def test_effects_pass_through_the_normalisation_of_each_position(norm):
+    torch.manual_seed(0)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    model = nn.Sequential(nn.Conv2d(3, 6, 1), Permute([0, 2, 3, 1]), norm, nn.Flatten(), nn.Linear(6 * 4 * 5, 2))
+    images = torch.randn(40, 3, 4, 5)
+    atlas = pyig.fit(model, images, ["0"], n_words=4)
+    graph = atlas.image_graph(images[0], 0, versus=1)
+    assert graph.data.image.probability == pytest.approx(model(images[:1]).softmax(1)[0, 0].item())
+    # The rest of this network is linear, so the effects are exactly what zeroing their positions takes away.
+    (layer,) = graph.ablation().layers
+    assert sum(node.score for node in graph.nodes) == pytest.approx(layer.drop, abs=1e-5)
+    assert layer.drop > 0.1
