@@ -86,5 +86,6 @@ def _add_graph(graph: ArgumentParser) -> None:
     graph.add_argument("--rank", choices=("effect", "likelihood"), default="effect", help="default: effect")
     graph.add_argument("-n", type=int, default=3, help="words a layer (default: 3)")
     graph.add_argument("--whole-images", action="store_true", help="show examples whole, not as crops")
+    graph.add_argument("--ablation", metavar="FILE", help="also test the graph: print the drops, and plot them here")
     graph.add_argument("--data", metavar="FOLDER", help="in place of the images that the atlas remembers")
     graph.add_argument("-o", "--output", required=True, help="a .svg, .png, .pdf, .dot or .json file")

@@ -14,6 +14,7 @@ from pyig.atlas import Atlas
 from pyig.atlas.checkpoint import Checkpoint
 from pyig.atlas.passes import from_rank, team
 from pyig.atlas.summary import summary
+from pyig.atlas.views import View
 from pyig.network.names import classes_named
 from pyig.network.zoo import Recipe
 
@@ -95,22 +96,24 @@ def mistakes(args: Namespace) -> None:
 def graph(args: Namespace) -> None:
     if args.image is None and (args.target is None or args.label is not None):
         raise ValueError("Say what to explain: --class, or --image, which --label also needs.")
-    if args.label is not None and args.target is not None:
-        raise ValueError("--label draws the predicted and the true class, so it does not go with --class.")
+    if args.label is not None and (args.target is not None or args.ablation is not None):
+        raise ValueError("--label draws two classes' graphs, so it goes with neither --class nor --ablation.")
     atlas = _open(args, args.data)
     options = {"n": args.n, "rank": args.rank, "whole_images": args.whole_images}
+    if args.label is not None:
+        _write(atlas.mistake_graphs(args.image, args.label, **options), args.output)
+        return
     if args.image is None:
-        atlas.class_graph(args.target, versus=args.versus, **options).save(args.output)
-    elif args.label is None:
-        atlas.image_graph(args.image, args.target, args.versus, **options).save(args.output)
+        view = atlas.class_graph(args.target, versus=args.versus, **options)
     else:
-        atlas.mistake_graphs(args.image, args.label, **options).save(args.output)
-    print(f"Wrote {args.output}.")
+        view = atlas.image_graph(args.image, args.target, args.versus, **options)
+    _write(view, args.output)
+    if args.ablation is not None:
+        _write(view.ablation(), args.ablation)
 
 
 def path(args: Namespace) -> None:
-    _open(args).path(args.image, args.label).save(args.output)
-    print(f"Wrote {args.output}.")
+    _write(_open(args).path(args.image, args.label), args.output)
 
 
 def report(args: Namespace) -> None:
@@ -121,6 +124,11 @@ def report(args: Namespace) -> None:
         atlas = _open(args, args.data)
     atlas.report(args.output, data=args.data, classes=args.classes)
     print(f"Wrote {args.output}.")
+
+
+def _write(view: View, output: str) -> None:
+    view.save(output)
+    print(f"{view}\nWrote {output}.")
 
 
 def _open(args: Namespace, data: str | None = None) -> Atlas:

@@ -113,6 +113,13 @@ def test_class_names_paths_and_layers(run):
     assert [line.split()[0] for line in run("layers net.py:build").splitlines() if line.endswith("*")] == ["2", "5"]
 
 
+def test_a_graph_is_printed_and_tested(run):
+    run(f"{FIT} -o a.atlas")
+    output = run("graph a.atlas --model net.py:build --image train/red/0029.png -o g.json --ablation test.json")
+    assert f"word {json.loads(Path('g.json').read_text())['nodes'][0]['word']} (" in output
+    assert f"{json.loads(Path('test.json').read_text())['layers'][-1]['drops'][0]:7.2f}" in output
+
+
 def test_an_existing_atlas_stops_the_fit_before_it_starts(run):
     Path("a.atlas").write_text("precious")
     assert "--overwrite" in run(f"{FIT} -o a.atlas", 1)
@@ -134,6 +141,7 @@ def test_an_existing_atlas_stops_the_fit_before_it_starts(run):
         ("fit net.py:build train --weights net.py -o a.atlas", "state_dict"),
         ("graph best.pt --class red -o g.svg", "pyig did not write it"),
         ("graph a.atlas -o g.svg", "--class, or --image"),
+        ("graph a.atlas --image a.png --label red --ablation t.svg -o g.svg", "--ablation"),
         ("report a.atlas -o a.atlas", ".html"),
     ],
 )
