@@ -21,12 +21,13 @@ class Atlas:
     """A network's words and clusters, and how they follow one another. `pyig.fit` and `pyig.load` make one.
 
     A class is given by its name or index. An image is a file, a PIL image, or one input without a batch axis.
+    `dictionaries` holds each spatial layer's mixture by name, and `hmm` is the LayerHMM of the dense layers, or None.
     """
 
     def __init__(self, fitted: Fitted) -> None:
         self.fitted = fitted
-        self.dictionaries = fitted.dictionaries
-        self.hmm = fitted.hmm
+        self.dictionaries = fitted.vocabulary.dictionaries
+        self.hmm = fitted.vocabulary.hmm
 
     @property
     def layers(self) -> list[str]:
@@ -35,6 +36,7 @@ class Atlas:
 
     @property
     def class_names(self) -> list[str]:
+        """The names of the network's classes, in the order of its outputs."""
         return list(self.fitted.tables.class_names)
 
     def class_graph(

@@ -12,7 +12,6 @@ from torch import Tensor
 from pyig.atlas.subject import Subject
 from pyig.atlas.vocabulary import Vocabulary
 from pyig.graph.tables import OUTPUT, Tables
-from pyig.models import LayerHMM, Mixture
 from pyig.network import fields
 from pyig.network.classes import match
 from pyig.network.geometry import Field
@@ -34,14 +33,6 @@ class Fitted:
     tables: Tables
     vocabulary: Vocabulary
     subject: Subject
-
-    @property
-    def dictionaries(self) -> dict[str, Mixture]:
-        return self.vocabulary.dictionaries
-
-    @property
-    def hmm(self) -> LayerHMM | None:
-        return self.vocabulary.hmm
 
     @property
     def layer_names(self) -> list[str]:

@@ -221,9 +221,8 @@ def _runs(job: _Job, ids: Tensor, description: str, after: int = -1) -> Iterator
     rank, size = team()
     for batch in passing(job.source, ids.split(job.network.batch_size)[rank::size], job.labelling, description, after):
         run = job.network.run(batch.inputs)
-        finite = torch.stack([values.flatten(1).sum(1).isfinite() for values in (*run.maps.values(), run.logits)]).all(
-            0
-        )
+        sums = torch.stack([values.flatten(1).sum(1) for values in (*run.maps.values(), run.logits)])
+        finite = sums.isfinite().all(0)
         if not finite.all():
             place = int(batch.ids[int(finite.int().argmin())])
             raise ValueError(
