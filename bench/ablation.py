@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import timm
+import torch
 from torch.utils.data import Subset
 
 import pyig
@@ -23,6 +24,7 @@ HELD_OUT, TESTED = 30, 10
 
 def main(name: str, folder: str, kept: str | None = None) -> None:
     model, photos = network_and_photos(name, folder)
+    model.to(memory_format=torch.channels_last)  # faster on a CPU
     members = {synset: np.flatnonzero(np.equal(photos.targets, c)) for synset, c in photos.class_to_idx.items()}
     large = {synset: ids for synset, ids in members.items() if len(ids) >= 100}
     seen = Subset(photos, [index for ids in large.values() for index in ids[:-HELD_OUT]])
