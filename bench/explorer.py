@@ -66,7 +66,9 @@ def visit(page: Page, path: Path) -> dict[str, float]:
         page.evaluate(_PAINTED)
         return time.perf_counter() - start
 
-    times = {"the overview, from opening the file": timed(lambda: page.goto(path.absolute().as_uri()), "#classes")}
+    usable = timed(lambda: page.goto(path.absolute().as_uri(), wait_until="commit"), "#classes")
+    complete = usable + timed(page.wait_for_load_state, "#classes img[src]")
+    times = {"the overview, from opening the file": usable, "the same, with all pictures read": complete}
     for name, (control, result) in STEPS.items():
         times[name] = timed(page.locator(control).first.click, result)
     return times

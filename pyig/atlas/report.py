@@ -20,7 +20,7 @@ from pyig.effects.choice import best
 from pyig.effects.gradients import word_effects
 from pyig.graph.describe import as_picture
 from pyig.graph.likelihood import log_ratios
-from pyig.graph.tables import Link
+from pyig.graph.tables import Link, Tables
 from pyig.render.explorer.contents import Case, ClassGraphs, Contents, Neighbour, Neighbours
 from pyig.store import replacing
 
@@ -31,6 +31,7 @@ SIZED_CLASSES = 100  # with likelihood graphs in every size
 GRAPHED_CLASSES = 1000
 EXPLAINED_MISTAKES = 40
 LISTED_MISTAKES = 1000
+CONFUSIONS = 500
 _NEIGHBOURS = 5
 
 
@@ -70,10 +71,15 @@ def gather(fitted: Fitted, data: Any, classes: Iterable[Class] | None) -> Conten
     light = replace(fitted, tables=replace(tables, layers=layers))
     graphs = _class_graphs(light, list(dict.fromkeys(featured + present))[:GRAPHED_CLASSES], featured)
     cases = None if found is None else _cases(light, found, named)
-    budget = [*_class_budget(fitted, graphs, len(present), len(featured)), _mistake_budget(found, cases or [])]
+    confusions = _confusions(tables, found)
+    budget = [
+        *_class_budget(fitted, graphs, len(present), len(featured)),
+        _mistake_budget(found, cases or []),
+        f"Confusions: {min(len(confusions), CONFUSIONS):,} of {len(confusions):,} pairs, the commonest first.",
+    ]
     neighbours = [_neighbours(link) for link in tables.links]
-    headline = summary.headline(tables)
-    return Contents(tables, headline, _warnings(fitted), budget, SIZES, USUAL_SIZE, graphs, neighbours, cases)
+    about = summary.headline(tables), _warnings(fitted), budget
+    return Contents(tables, *about, SIZES, USUAL_SIZE, graphs, neighbours, cases, confusions[:CONFUSIONS])
 
 
 def _named(fitted: Fitted, classes: Iterable[Class]) -> list[int]:
@@ -159,6 +165,15 @@ def _case(fitted: Fitted, mistake: Mistake, explained: bool) -> Case:
     return replace(
         case, graphs=graphs, words=maps, leads={layer: pro[layer] - contra[layer] for layer in words}, path=path
     )
+
+
+def _confusions(tables: Tables, found: Sequence[Mistake] | None) -> list[tuple[int, int, int]]:
+    """Count them among the mistakes if data was given: the atlas's own may be the training set, which has few."""
+    if found is None:
+        counts = Counter({(label, taken): n for label, taken, n in tables.confusions.tolist() if label != taken})
+    else:
+        counts = Counter((mistake.label, mistake.prediction) for mistake in found)
+    return [(*pair, count) for pair, count in counts.most_common()]
 
 
 def _neighbours(link: Link) -> Neighbours:

@@ -50,6 +50,7 @@ def number(text):
 def test_the_overview_searches_classes_and_opens_confusions(visit, case):
     page = visit()
     expect(page.locator("#classes tbody tr")).to_have_count(10)
+    expect(page.locator("#classes img").first).to_have_js_property("naturalWidth", 244)
     confusions = Counter(f"{found.label_name} → {found.prediction_name}" for found in case.mistakes)
     counts = [int(text) for text in page.locator("#confusions td:last-child").all_inner_texts()]
     assert counts == sorted(confusions.values(), reverse=True)
@@ -145,9 +146,10 @@ def test_a_mistake_shows_both_graphs_and_where_a_word_occurs(visit, case):
     choose(page, "Show", "The difference")
     difference = atlas.image_graph(mistake.input, versus=mistake.label)
     expect_graph(page, atlas, difference)
-    word, lead = page.locator("#details td").all_inner_texts()[:2]
-    assert word.split()[1] == str(difference.nodes[0].word)
-    assert number(lead) == pytest.approx(difference.nodes[0].score, abs=0.01)
+    # A dense layer has one word, so the graph passes the whole gradient down to the highest spatial layer.
+    strongest = next(node for node in difference.nodes if node.layer == atlas.layers[1])
+    row = page.locator("#details tr", has=page.locator(f'[data-word="1.{strongest.word}"]'))
+    assert number(row.locator("td").last.inner_text()) == pytest.approx(strongest.score, abs=0.01)
 
 
 def test_a_click_on_the_input_lists_the_words_there(visit, case):

@@ -54,3 +54,10 @@ def test_the_command_covers_the_classes_that_it_is_given(case, tmp_path, capsys)
     assert "crane" in capsys.readouterr().err
     assert not main([*command, "a:b"])
     assert "10 of the 10 classes" in (tmp_path / "a.html").read_text("utf-8")
+
+
+def test_confusions_are_those_of_the_data_if_any_is_given(case):
+    images, labels = case.data
+    own, given = (report.gather(case.atlas.fitted, data, []) for data in (None, (images[33:34], labels[37:38])))
+    assert sum(count for _, _, count in own.confusions) == len(case.mistakes)
+    assert given.confusions == [(7, 3, 1)]

@@ -23,13 +23,24 @@ function filled(element, attributes, children) {
   element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
   return element;
 }
+
+// Pictures are most of the file and come last, so that the page can be used while they are being read.
+const loaded = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+function pictured(element, attribute, number) {
+  const source = () => document.getElementById("pictures")?.children[number]?.value;
+  const fill = () => element.setAttribute(attribute, source());
+  if (source()) fill();
+  else loaded.then(fill);
+  return element;
+}
+
 const el = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
 const shape = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const link = (href, ...children) => el("a", { href }, children);
 const note = (...children) => el("p", { class: "faint" }, children);
 const image = (number, width, height = width) =>
-  el("img", { src: data.pictures[number], alt: "", width, height, loading: "lazy" });
+  pictured(el("img", { alt: "", width, height, loading: "lazy" }), "src", number);
 const classLink = (index) => link(classAddress(index), data.names[index]);
 const bar = (share) => el("span", { class: "bar" }, el("span", { style: `width: ${100 * share}%` }));
 const at = (x, y) => `translate(${x} ${y})`;
@@ -47,7 +58,7 @@ const signed = (value) =>
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 const scoreText = (rank, score) => (rank === "effect" ? signed(score) : compact(score));
 const mixText = (mix) =>
-  mix.map(([index, share]) => `${percent(share)} ${data.names[index]}`).join(", ") || "no members";
+  mix.map(([index, share]) => `${data.names[index]}: ${percent(share)}`).join(", ") || "no members";
 const wordName = (layer, word) =>
   layer === TOP ? data.names[word] : `${data.layers[layer].dense ? "cluster" : "word"} ${word}`;
 const fullName = (layer, word) => wordName(layer, word) + (layer === TOP ? "" : ` of ${data.layers[layer].name}`);

@@ -59,3 +59,4 @@ class Contents:
     classes: dict[int, ClassGraphs]  # the best covered first
     neighbours: list[Neighbours]  # one for each link
     mistakes: list[Case] | None  # the most confident first; None without data
+    confusions: list[tuple[int, int, int]]  # true class, predicted class and count, the commonest first

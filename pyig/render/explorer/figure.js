@@ -37,7 +37,7 @@ function figure(width, height, name, caption, ...children) {
 }
 
 const picture = (number, x, y, width, height = width, more = {}) =>
-  shape("image", { href: data.pictures[number], x, y, width, height, ...more });
+  pictured(shape("image", { x, y, width, height, ...more }), "href", number);
 
 // The part of a square tile that the input fills, in units of `columns` by `rows`.
 function framed(side, columns, rows) {
@@ -90,6 +90,7 @@ function marked(mistake, layer, word, side) {
 // The copy is for other programs: it has its looks as attributes, PNG in place of WebP, and no links into this page.
 const LOOKS = ["fill", "fill-opacity", "stroke", "stroke-width", "stroke-dasharray", "stroke-opacity", "vector-effect"];
 async function saveFigure(title) {
+  await loaded;
   const original = document.getElementById("figure");
   const copy = original.cloneNode(true);
   const twins = copy.querySelectorAll("*");

@@ -62,7 +62,9 @@ function confusionTable(confusions) {
 
 function overview() {
   const order = [...data.names.keys()].sort((a, b) => data.classes[b][0] - data.classes[a][0]);
-  const classTable = (classes) => table(["Class", "Predicted", "Right", "Graphs by"], classes.map(classRow));
+  const source = data.mistakes ? "the report's data" : "the atlas's data";
+  const classTable = (classes) =>
+    table(["Class", "Predicted", "Right in the atlas's data", "Graphs by"], classes.map(classRow));
   const results = (query) => {
     const classes = order.filter((index) => matches(query, data.names[index]) || query === String(index));
     const confusions = data.confusions.filter((pair) => matches(query, data.names[pair[0]], data.names[pair[1]]));
@@ -70,8 +72,8 @@ function overview() {
       "div",
       { class: "columns" },
       listing("classes", "Classes", classes, classTable),
-      data.labelled
-        ? listing("confusions", "Commonest confusions", confusions, confusionTable)
+      data.labelled || data.mistakes
+        ? listing("confusions", `Confusions in ${source}`, confusions, confusionTable)
         : note("The atlas's data had no labels, so there are no confusions to show."),
     );
   };
@@ -190,7 +192,7 @@ function about() {
     el(
       "p",
       {},
-      "Tab moves, Enter opens, Esc closes the details, and / searches. The arrows move among a graph's words.",
+      "Tab moves, Enter opens, Esc closes the details, and / searches. The arrows enter a graph and move among its words.",
     ),
     el("p", {}, "The address names the view, so whoever has this file can follow a link to it."),
     el("div", { class: "columns" }, table(["Layer", "Grid", "Words"], layers)),

@@ -23,7 +23,6 @@ from pyig.render.explorer.contents import Case, Contents, Neighbour
 from pyig.render.explorer.pictures import Album
 
 _SCRIPTS = ("base.js", "figure.js", "graph.js", "path.js", "panel.js", "lists.js", "views.js", "main.js")
-_CONFUSIONS = 500
 _TIPPING = 3  # words, for each of a mistake's two classes
 _EFFECTS = 5  # classes, for each word
 _LEVELS = "0123456789abcdef"  # of a heat map
@@ -37,13 +36,15 @@ def page(contents: Contents, title: str) -> str:
         return files(__package__).joinpath(name).read_text("utf-8")
 
     script = '"use strict";\n' + "\n".join(map(source, _SCRIPTS))
-    data = json.dumps(_Packer(contents).pack() | {"title": title}, separators=(",", ":"))
+    packer = _Packer(contents)
+    data = json.dumps(packer.pack() | {"title": title}, separators=(",", ":"))
     return Template(source("page.html")).substitute(
         title=html.escape(title.encode(errors="replace").decode()),
         style=source("page.css"),
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=data.replace("<", "\\u003c"),  # so that no name can end the element
+        pictures="".join(f'<data value="{picture}"></data>' for picture in packer.album.sources),
     )
 
 
@@ -53,6 +54,8 @@ class _Packer:
         self.album = Album(self.tables)
         self.places = {layer.name: place for place, layer in enumerate(self.tables.layers)}
         self.indices = {name: index for index, name in enumerate(self.tables.class_names)}
+        # The highest layer whose words have places in the input says most about a mistake.
+        self.telling = min(reversed(self.tables.layers), key=lambda layer: layer.dense).name
         self.heats: dict[str, list[Any]] = {}
         self.drawn: dict[tuple[int, int], None] = {}  # the words of the graphs, in order of need
 
@@ -66,7 +69,6 @@ class _Packer:
         layers = [self._layer(place) for place in range(len(tables.layers))]
         wholes = self.album.wholes(self._wanted(layers))
         label, prediction, count = tables.confusions.T
-        wrong = best(count * (label != prediction), len(count))
         totals, right = (label.bincount(n, len(tables.class_names)) for n in (count, count * (label == prediction)))
         sizes = zip(tables.class_sizes.tolist(), totals.tolist(), right.tolist(), strict=True)
         return {
@@ -74,13 +76,13 @@ class _Packer:
             "warnings": contents.warnings,
             "budget": [
                 *contents.budget,
-                f"Confusions: {min(len(wrong), _CONFUSIONS):,} of {len(wrong):,} pairs, the commonest first.",
                 f"Examples: crops for every word, {2 * self.album.crop_side} pixels a side. Whole inputs for "
                 f"{len(wholes):,} of {len(tables.gallery.ids):,}, those of the graphs' words first.",
             ],
             "names": tables.class_names,
             "classes": [[size, int(total), _short(hits / total) if total else None] for size, total, hits in sizes],
-            "confusions": tables.confusions[wrong[:_CONFUSIONS]].tolist(),
+            "confusions": contents.confusions,
+            "telling": self.places[self.telling],
             "labelled": bool(len(count)),
             "layers": layers,
             "sizes": contents.sizes,
@@ -91,7 +93,6 @@ class _Packer:
             "palette": _palette(),
             "frame": self.album.frame,
             "wholes": wholes,
-            "pictures": self.album.sources,
         }
 
     def _wanted(self, layers: list[dict[str, Any]]) -> Iterator[int]:
@@ -162,7 +163,7 @@ class _Packer:
             "graphs": {question: self._graph(graph) for question, graph in case.graphs.items()},
             "maps": [_map(case.words[name]) for name in self.places],
             "found": [_found(case.words[name], case.leads[name]) for name in self.places],
-            "tipping": [best(sign * case.leads[self.tables.layers[-1].name], _TIPPING) for sign in (1, -1)],
+            "tipping": [best(sign * case.leads[self.telling], _TIPPING) for sign in (1, -1)],
             "path": case.path and self._path(case.path),
         }
 

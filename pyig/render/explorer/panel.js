@@ -49,8 +49,9 @@ function inputDetails(mistake, key) {
   const [layer, word] = key.split(".").map(Number);
   const [rows, columns] = data.layers[layer].grid;
   const [count, lead] = mistake.found[layer][word] ?? [0];
+  const places = `${whole(count)} of ${whole(rows * columns)} positions`;
   const caption = [
-    `${fullName(layer, word)}: ${whole(count)} of ${counted(rows * columns, "position")}`,
+    `${fullName(layer, word)}: ${rows * columns > 1 ? places : count ? "the input's own" : "not the input's"}`,
     count > 0 && `, ${signed(lead)} logits towards the mistake`,
     `. In this layer the input is more unusual than ${percent(mistake.unusualness[layer])} of the atlas's.`,
   ];
@@ -67,7 +68,7 @@ function spotDetails(mistake, x, y) {
 
 function mistakeDetails(index) {
   const { label, prediction, tipping, found } = data.mistakes[index];
-  const layer = TOP - 1;
+  const layer = data.telling;
   const row = (word) => {
     const mix = el("span", { class: "faint" }, mixText(data.layers[layer].words[word].mix.slice(0, 2)));
     return [wordLink(layer, word, mix), signed(found[layer][word][1])];
@@ -76,7 +77,9 @@ function mistakeDetails(index) {
   return [
     el("h2", {}, "What tips the balance"),
     [prediction, label].map((target, side) =>
-      table([`Words for ${data.names[target]}`, "Logits"], tipping[side].map(row)),
+      tipping[side].length
+        ? table([`For ${data.names[target]}`, "Logits"], tipping[side].map(row))
+        : el("p", {}, `No word speaks for ${data.names[target]}.`),
     ),
     note(`The effect of the words of ${data.layers[layer].name} on the predicted logit less the true one.`),
     el("p", {}, link(classAddress(label, { versus: prediction }), "Compare the two classes")),
@@ -165,7 +168,11 @@ function edgeDetails(layer, lower, upper, { graph }) {
       ["Log-ratio: log₂ of how much likelier it is there", signed(ratio)],
       effect !== null && ["Effect, in logits", signed(effect)],
     ),
-    section("Where it lies in the upper word's field", drawing(columns, levels.length / columns, heat, cells)),
-    note(`Over the atlas's data. Brighter is more often, from never (black) to ${percent(peak)} of the time.`),
+    levels.length > 1 &&
+      section(
+        "Where it lies in the upper word's field",
+        drawing(columns, levels.length / columns, heat, cells),
+        note(`Over the atlas's data. Brighter is more often, from never (black) to ${percent(peak)} of the time.`),
+      ),
   ];
 }

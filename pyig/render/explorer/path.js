@@ -16,8 +16,7 @@ function pathFigure(mistake) {
     if (parts.length) {
       const d = `M${from} ${y}c0 24 ${to - from} 10 ${to - from} ${STEP.between - 2}m-5 -8l5 8l5 -8`;
       parts.push(shape("path", { class: flawed ? "step flaw" : "step", d }));
-      const where = [Math.max(from, to) + 16, y + 28];
-      if (flawed) parts.push(label("✕ flawed decision", ...where, 160, { size: 14, bold: true, class: "flaw" }));
+      if (flawed) parts.push(label("✕ flawed decision", 4, y + 28, 160, { size: 14, bold: true, class: "flaw" }));
       y += STEP.between;
     }
     parts.push(label(name, 4, y + STEP.height / 2, STEP.left - 12, { size: 14, bold: true }));

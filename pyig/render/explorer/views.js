@@ -43,7 +43,7 @@ function classView() {
 function mistakeView() {
   const index = Number(state().mistake);
   const mistake = data.mistakes[index];
-  const { show = "both" } = state();
+  const { show = data.layers[0].dense ? "path" : "both" } = state();
   const [truth, answer] = [data.names[mistake.label], data.names[mistake.prediction]];
   const side = (question, target, title, subtitle) => {
     const graph = mistake.graphs[question];
