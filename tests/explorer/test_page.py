@@ -151,6 +151,11 @@ def test_a_mistake_shows_both_graphs_and_where_a_word_occurs(visit, case):
     row = page.locator("#details tr", has=page.locator(f'[data-word="1.{strongest.word}"]'))
     assert number(row.locator("td").last.inner_text()) == pytest.approx(strongest.score, abs=0.01)
 
+    present = atlas.words(mistake.input[None])[atlas.layers[1]]
+    usual = [node.word for node in atlas.class_graph(mistake.label).nodes if node.layer == atlas.layers[1]]
+    absent = page.locator(".absent a").evaluate_all("(links) => links.map((link) => link.dataset.word)")
+    assert absent == [f"1.{word}" for word in usual if word not in present]
+
 
 def test_a_click_on_the_input_lists_the_words_there(visit, case):
     page = visit("view=mistake&mistake=0")

@@ -61,6 +61,8 @@ const mixText = (mix) =>
   mix.map(([index, share]) => `${data.names[index]}: ${percent(share)}`).join(", ") || "no members";
 const wordName = (layer, word) =>
   layer === TOP ? data.names[word] : `${data.layers[layer].dense ? "cluster" : "word"} ${word}`;
+// The words of the graph that a class opens with.
+const usualNodes = (index) => (data.graphs[index]?.effect ?? data.graphs[index]?.likelihood)?.[data.size].nodes ?? [];
 const fullName = (layer, word) => wordName(layer, word) + (layer === TOP ? "" : ` of ${data.layers[layer].name}`);
 
 // One of a few settings. An option is [label, address], and has no address where the page lacks it.

@@ -42,7 +42,7 @@ function listing(id, title, items, draw) {
 function classRow(index) {
   const [predicted, labelled, right] = data.classes[index];
   const ranks = data.graphs[index] ?? {};
-  const [layer, word] = (ranks.effect ?? ranks.likelihood)?.[data.size].nodes[0] ?? [];
+  const [layer, word] = usualNodes(index)[0] ?? [];
   const face = word !== undefined && image(data.layers[layer].words[word].sheet, 72, 48);
   return [
     el("a", { href: classAddress(index), class: "pictured" }, face, data.names[index]),

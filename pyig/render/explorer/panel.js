@@ -69,10 +69,10 @@ function spotDetails(mistake, x, y) {
 function mistakeDetails(index) {
   const { label, prediction, tipping, found } = data.mistakes[index];
   const layer = data.telling;
-  const row = (word) => {
-    const mix = el("span", { class: "faint" }, mixText(data.layers[layer].words[word].mix.slice(0, 2)));
-    return [wordLink(layer, word, mix), signed(found[layer][word][1])];
-  };
+  const described = (word) =>
+    wordLink(layer, word, el("span", { class: "faint" }, mixText(data.layers[layer].words[word].mix.slice(0, 2))));
+  const row = (word) => [described(word), signed(found[layer][word][1])];
+  const absent = usualNodes(label).filter(([place, word]) => place === layer && !(word in found[layer]));
   const next = data.mistakes.findIndex((other, place) => place > index && other.graphs);
   return [
     el("h2", {}, "What tips the balance"),
@@ -82,6 +82,11 @@ function mistakeDetails(index) {
         : el("p", {}, `No word speaks for ${data.names[target]}.`),
     ),
     note(`The effect of the words of ${data.layers[layer].name} on the predicted logit less the true one.`),
+    absent.length > 0 &&
+      section(
+        `In the graph of ${data.names[label]}, but absent here`,
+        absent.map(([, word]) => el("p", { class: "absent" }, described(word))),
+      ),
     el("p", {}, link(classAddress(label, { versus: prediction }), "Compare the two classes")),
     next >= 0 && el("p", {}, link(mistakeAddress(next), "Next mistake")),
   ];

@@ -35,8 +35,8 @@ class Album:
         n_words = sum(layer.n_words for layer in tables.layers)
         self.crop_side = max(min(_CROP_SIDE, math.isqrt(_CROP_POINTS // (6 * n_words))), _CROP_SIDE // 2)
         # Where an input lies in its square tile: x, y, width and height. A plot fills it.
-        height, width = tables.look.extent if tables.look.kind == "image" else (1, 1)
-        width, height = (side / max(height, width) for side in (width, height))
+        extent = tables.look.extent if tables.look.kind == "image" else (1, 1)
+        height, width = (side / max(extent) for side in extent)
         self.frame = [(1 - width) / 2, (1 - height) / 2, width, height]
 
     @property
