@@ -95,7 +95,7 @@ def mixture_stats_error(
     joint = log_weight + reference.log_prob(x, mean, std, rectified)
     total, r = joint.logsumexp(1), joint.softmax(1)
     weight = torch.ones_like(total) if row_weight is None else row_weight.double()
-    slack = 2 * _tolerance(total)[:, None] * r * (1 - r) + r.clamp_max(2e-7)
+    slack = 2 * _tolerance(total)[:, None] * r * (1 - r) + r.clamp(1e-200, 2e-7)  # the twin's denormals are rough
     of_total = _worst((got.log_likelihood, weight @ total, weight @ _tolerance(total)))
     return max(of_total, stats_error(got, x, weight[:, None] * r, weight[:, None] * slack, rectified))
 
