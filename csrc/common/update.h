@@ -99,7 +99,7 @@ struct Objective {
   }
 
   // Newton's error after a step this small is about its square.
-  static PYIG_INLINE bool moved(double from, double to) { return std::fabs(to - from) > 1e-5 * (1 + std::fabs(to)); }
+  static PYIG_INLINE bool moved(double from, double to) { return std::fabs(to - from) > 3e-4 + 1e-5 * std::fabs(to); }
 
   PYIG_INLINE Normal finish(double gamma, Normal now) const {
     const double std = seen.positives + strength > 0 ? 1 / profile(gamma).tau : larger(now.std, floor);

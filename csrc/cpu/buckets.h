@@ -124,8 +124,8 @@ class Buckets {
  private:
   // Waiting rows should still be in the last-level cache when they are summed.
   static constexpr int64_t kWindowBytes = 4 << 20;
-  static constexpr int W = kLanes<T>, kCapacity = 128;
-  static constexpr int kStride = kCapacity + 16;  // not a power of two, which would crowd one cache set
+  static constexpr int W = kLanes<T>, kCapacity = 128, kAhead = 16;
+  static constexpr int kStride = kCapacity + kAhead;  // not a power of two, which would crowd one cache set
   int64_t K_, D_;
   bool rectified_;
   Reader<T> reader_;
@@ -146,12 +146,15 @@ class Buckets {
   __attribute__((noinline)) void drain_bucket(int64_t k) {
     constexpr int kMost = kRegisters / 8;
     const int size = std::exchange(sizes_[k], 0);
-    const T *const *rows = rows_ + k * kStride, *weights = weights_ + k * kStride;
+    const T **rows = rows_ + k * kStride, *weights = weights_ + k * kStride;
+    // The rows lie scattered in a far cache. Each fetches one a few places on, and the last ones the next units.
+    const int ahead = std::min(size, kAhead);
+    for (int i = 0; i < ahead; i++) prefetch(rows[i], kMost * W), rows[size + i] = rows[i] + kMost * W;
     const double weight = total(weights, size);
     with_flag(rectified_, [&](auto rectified) {
       for (int64_t unit = 0; unit < D_; unit += kMost * W) {
         const int n = int(std::min<int64_t>(kMost * W, D_ - unit));
-        const auto row = [=](int i) { return rows[i] + unit; };
+        const auto row = [=](int i) { return prefetch(rows[i + ahead] + unit, kMost * W), rows[i] + unit; };
         with_count<kMost>(ceil_div(n, W), [&]<int V>() {
           drain_(Group<T, rectified, 1, V, decltype(row)>{k, unit, n, size, row, weights, 0, &weight});
         });

@@ -1,4 +1,6 @@
 // The M-step and the merging of statistics: plain loops over common/update.h, which the compiler vectorises.
+#include <numeric>
+
 #include "common/update.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
@@ -6,7 +8,7 @@
 namespace pyig {
 namespace {
 
-constexpr int kUnits = 32;  // Newton's method runs until all of these have settled
+constexpr int kUnits = 64;  // Newton's method runs until all of these have settled
 
 template <bool Rectified>
 double maximize_units(const Stats stats, const Components now, const Update update, int64_t k, int64_t unit,
@@ -29,26 +31,27 @@ double maximize_units(const Stats stats, const Components now, const Update upda
   } else if (!update.exact) {
     solve([](const Objective& o, Normal old, int) { return o.filled_in(old); });
   } else {
-    double gamma[kUnits], low[kUnits], high[kUnits], moving = 1;
+    double gamma[kUnits], low[kUnits], high[kUnits];
+    int64_t moving = 1;
     PYIG_VECTORISE for (int i = 0; i < n; i++) {
       const Search s = objective(i).start();
       gamma[i] = s.gamma, low[i] = s.low, high[i] = s.high;
     }
-    for (int step = 0; step < kNewtonSteps && moving > 0; step++) {
+    for (int step = 0; step < kNewtonSteps && moving; step++) {
       moving = 0;
-#pragma omp simd reduction(+ : moving)
-      for (int i = 0; i < n; i++) {
+      PYIG_VECTORISE for (int i = 0; i < n; i++) {
         const Search s = objective(i).step({gamma[i], low[i], high[i]});
-        moving += Objective::moved(gamma[i], s.gamma) ? 1.0 : 0.0;
+        moving |= Objective::moved(gamma[i], s.gamma) ? int64_t{1} : 0;
         gamma[i] = s.gamma, low[i] = s.low, high[i] = s.high;
       }
     }
     solve([&](const Objective& o, Normal old, int i) { return o.finish(gamma[i], old); });
   }
-  double log_prior = 0;
-#pragma omp simd reduction(+ : log_prior)
-  for (int i = 0; i < n; i++) log_prior += objective(i).template log_prior<Rectified>({mean[at + i], std[at + i]});
-  return log_prior;
+  double terms[kUnits];
+  PYIG_VECTORISE for (int i = 0; i < n; i++) {
+    terms[i] = objective(i).template log_prior<Rectified>({mean[at + i], std[at + i]});
+  }
+  return std::reduce(terms, terms + n);
 }
 
 }  // namespace

@@ -178,8 +178,8 @@ void Screen::Bounds::list(const Tile<T>& x) {
 }
 
 // One panel of components and one block of units, whose weights stay in L1 while every row passes.
-template <bool Rectified, int Vectors>
-void Screen::Bounds::add_block(int rows, int64_t first_component, int64_t block) {
+template <bool Rectified, int Vectors, class T>
+void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_t block) {
   constexpr int kTollVectors = (Vectors + 1) / 2;
   const Screen& s = screen_;
   const int64_t first = block * kBlock, padded = s.padded_;
@@ -190,7 +190,9 @@ void Screen::Bounds::add_block(int rows, int64_t first_component, int64_t block)
   const int32_t per_toll = int32_t(s.per_nat_ / kTollsPerNat);
   const uint32_t* start = s.start_ + first_component;
   uint32_t* costs = costs_ + first_component;
-  for (int i = 0, entry = 0; i < rows; i++, costs += padded) {
+  const T* coming = x.row(x.rows + block * kBlock * x.rows / s.width_);
+  for (int i = 0, entry = 0, rows = x.rows; i < rows; i++, costs += padded) {
+    if (first_component == 0) prefetch<false>(coming + i * kBlock, kBlock);  // the next tile, in order
     Vec<uint32_t> sum[Vectors];
     Vec<uint16_t> tolls[kTollVectors] = {};
     PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] = load((block ? costs : start) + v * kInts);
@@ -215,7 +217,7 @@ void Screen::Bounds::compute(const Tile<T>& x) {
     list<rectified>(x);
     with_count<kPanelVectors>(screen_.panel_ / kInts, [&]<int V>() {
       for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_)
-        for (int64_t block = 0; block * kBlock < screen_.width_; block++) add_block<rectified, V>(x.rows, k, block);
+        for (int64_t block = 0; block * kBlock < screen_.width_; block++) add_block<rectified, V>(x, k, block);
     });
   });
 }

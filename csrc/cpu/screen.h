@@ -44,8 +44,8 @@ class Screen {
 
     template <bool Rectified, class T>
     void list(const Tile<T>&);
-    template <bool Rectified, int Vectors>
-    void add_block(int rows, int64_t first_component, int64_t block);
+    template <bool Rectified, int Vectors, class T>
+    void add_block(const Tile<T>&, int64_t first_component, int64_t block);
   };
 
  private:

@@ -17,7 +17,11 @@
 #include <arm_neon.h>
 #endif
 
+#ifdef __clang__
 #define PYIG_VECTORISE _Pragma("omp simd")
+#else
+#define PYIG_VECTORISE _Pragma("GCC ivdep")  // with `omp simd`, GCC gives up on a loop that has a struct in it
+#endif
 #define PYIG_UNROLL _Pragma("GCC unroll 32")
 
 namespace pyig {
@@ -75,6 +79,12 @@ PYIG_INLINE Vec<T> load(const T* p) {
 template <class V>
 PYIG_INLINE void store(Element<V>* p, V v) {
   memcpy(p, &v, sizeof v);
+}
+
+// Starts to fetch n values into the L1 cache, or with Near = false into the L2. The address need not be valid.
+template <bool Near = true, class T>
+PYIG_INLINE void prefetch(const T* p, int n) {
+  PYIG_UNROLL for (int i = 0; i < n; i += 64 / sizeof(T)) __builtin_prefetch(p + i, 0, Near ? 3 : 2);
 }
 
 template <class T>
