@@ -123,9 +123,16 @@ class Exact {
       const Tile<T> strip{x.row(first_row) + first, x.stride, n, std::min(Vectors * W, x.rows - first_row)};
       strip.transpose_into(reinterpret_cast<T*>(columns), Vectors * W);
       for (int64_t k = 0; k < K; k++) {
+        for (int field = 0; field < kFields; field++) prefetch(table_ + ((k + 2) * kFields + field) * width + first, n);
         Vec<T> sum[Vectors] = {};
+        T on[kUnitsPerSum], off[kUnitsPerSum];  // chosen ahead, or the choice becomes a branch that is never foreseen
+        for (int d = 0; Rectified && d < n; d += W) {
+          const auto u = unit(k, first + d, load<T>);
+          store(on + d, u.on), store(off + d, u.off);
+        }
         for (int d = 0; d < n; d++) {
-          const auto u = unit(k, first + d, [](const T* p) { return splat(*p); });
+          auto u = unit(k, first + d, [](const T* p) { return splat(*p); });
+          if constexpr (Rectified) u.on = splat(on[d]), u.off = splat(off[d]);
           PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] = u.template add_cost<Rectified>(sum[v], columns[d][v]);
         }
         T costs[Vectors * W];

@@ -59,6 +59,7 @@ bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matri
                        double* grad_mean, double* grad_std) {
   const int64_t K = mixture.K, size = K * mixture.D;
   const int parts = count_parts(context, x.rows, size / 8.0);
+  will_fill(grad_x);
   return in_least_precision(fits_float(x.dtype) && fits_float(grad.dtype), [&]<class T>(T) {
     const Exact<T>& exact = Tables<T>::of(context, mixture, 0).exact;
     const Buffer<double> sums(grad_mean ? parts * 4 * size : 0, 0.0);

@@ -75,6 +75,7 @@ template <class T, class Fill>
 bool gather_stats(const Context& context, int parts, const Matrix& x, bool rectified, const Stats out, Fill fill) {
   const int64_t K = out.K, size = 4 * K * out.D;
   const Buffer<double> spare((parts - 1) * (K + size));
+  will_fill(out.moments, size);
   const auto stats_of = [&](int part) {
     return part ? Stats{spare + (part - 1) * (K + size), spare + (part - 1) * (K + size) + K, K, out.D} : out;
   };
@@ -93,6 +94,7 @@ bool gather_stats(const Context& context, int parts, const Matrix& x, bool recti
 }  // namespace
 
 bool log_prob(const Context& context, Mixture& mixture, Matrix x, double margin, Matrix out) {
+  will_fill(out);
   return score_tiles(context, mixture, x, margin, [&](auto& scorer, const auto& tile, int64_t begin) {
     with_output(out, [&](auto* data) {
       const int64_t K = out.cols;
@@ -110,7 +112,7 @@ bool log_prob(const Context& context, Mixture& mixture, Matrix x, double margin,
           const int n = int(std::min<int64_t>(kBand, K - k));
           double band[W][kBand];
           Tile<double>{scorer.all + k * kScoreStride + row, kScoreStride, W, n}.transpose_into(band[0], kBand);
-          for (int i = 0; i < std::min(W, tile.rows - row); i++) std::copy_n(band[i], n, data + (row + i) * K + k);
+          for (int i = 0; i < std::min(W, tile.rows - row); i++) copy_row(band[i], n, data + (row + i) * K + k);
         }
     });
   });

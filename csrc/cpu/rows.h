@@ -52,9 +52,13 @@ void with_output(const Matrix& out, F f) {
   f(static_cast<float*>(out.data));
 }
 
+inline void will_fill(const Matrix& out) {
+  with_output(out, [&](auto* data) { will_fill(data, out.rows * out.cols); });
+}
+
 template <class T>
 void write_row(const Matrix& out, int64_t row, const T* values) {
-  with_output(out, [&](auto* data) { std::copy_n(values, out.cols, data + row * out.row_stride); });
+  with_output(out, [&](auto* data) { copy_row(values, out.cols, data + row * out.row_stride); });
 }
 
 // Runs f(T{}) in float where that is exact for the input, and again in double if it meets a value out of range.

@@ -36,13 +36,7 @@ struct Tables {
 // exp(x) for x <= 0, to T's precision, and 0 for a posterior that is not live.
 template <class T>
 PYIG_INLINE T live_exp(T x) {
-  if constexpr (sizeof(T) == 8) {
-    return x < -kLiveMargin ? 0.0 : exponential(x);
-  } else {
-    const float shifted = x * float(1 / kLog2) + 0x1.8p23f, n = shifted - 0x1.8p23f, r = x - n * float(kLog2);
-    const float series = 1 + r * (1 + r * (0.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-    return x < -float(kLiveMargin) ? 0.0f : series * bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
-  }
+  return x < -T(kLiveMargin) ? 0 : exponential(x);
 }
 
 template <class T>

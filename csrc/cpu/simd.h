@@ -4,12 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <memory>
-#include <new>
 #include <type_traits>
 #include <utility>
 
 #include "common/special.h"
+#include "cpu/memory.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -53,22 +52,6 @@ constexpr int kInts = kLanes<int32_t>;
 constexpr int64_t ceil_div(int64_t n, int64_t step) { return (n + step - 1) / step; }
 constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
 
-// Uninitialised memory on a cache line's boundary.
-template <class T>
-class Buffer {
- public:
-  explicit Buffer(int64_t n = 0) : data_(n ? static_cast<T*>(::operator new(n * sizeof(T), kLine)) : nullptr) {}
-  Buffer(int64_t n, T value) : Buffer(n) { std::fill_n(data_.get(), n, value); }
-  operator T*() const { return data_.get(); }
-
- private:
-  static constexpr std::align_val_t kLine{64};
-  struct Free {
-    void operator()(T* p) const { ::operator delete(p, kLine); }
-  };
-  std::unique_ptr<T, Free> data_;
-};
-
 template <class T>
 PYIG_INLINE Vec<T> load(const T* p) {
   Vec<T> v;
@@ -81,10 +64,14 @@ PYIG_INLINE void store(Element<V>* p, V v) {
   memcpy(p, &v, sizeof v);
 }
 
-// Starts to fetch n values into the L1 cache, or with Near = false into the L2. The address need not be valid.
-template <bool Near = true, class T>
-PYIG_INLINE void prefetch(const T* p, int n) {
-  PYIG_UNROLL for (int i = 0; i < n; i += 64 / sizeof(T)) __builtin_prefetch(p + i, 0, Near ? 3 : 2);
+// For short rows, where a call of memmove costs more than the copy.
+template <class From, class To>
+PYIG_INLINE void copy_row(const From* in, int64_t n, To* out) {
+  if constexpr (std::is_same_v<From, To>) {
+    for (int64_t i = 0; i < n - kLanes<To>; i += kLanes<To>) store(out + i, load(in + i));
+    if (n >= kLanes<To>) return store(out + n - kLanes<To>, load(in + n - kLanes<To>));
+  }
+  PYIG_VECTORISE for (int64_t i = 0; i < n; i++) out[i] = To(in[i]);
 }
 
 template <class T>

@@ -92,7 +92,7 @@ class Chain:
         return margins
 
     def _arguments(self, batch: Sequence[Tensor], prune: bool = True) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        dtype = result_dtype(*batch)
+        dtype = result_dtype(*batch) if prune else torch.float64
         emissions = [
             packed.log_prob(x, dtype, margin if prune else math.inf)
             for packed, x, margin in zip(self._packed, batch, self._margins, strict=True)

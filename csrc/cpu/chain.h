@@ -1,0 +1,85 @@
+// What forward-backward and Viterbi share. Lanes run over a layer's states, and a tile of rows goes layer by layer.
+#pragma once
+
+#include <cfloat>
+
+#include "cpu/rows.h"
+
+namespace pyig {
+
+constexpr int kChainRows = 32, kChainStrip = 4;
+
+// The step into one layer. The first layer is entered from a single state, by the initial probabilities.
+struct Step {
+  int64_t from, K, from_width, width;
+  const double* log_transition;  // (from, K)
+  double top;                    // the largest of those
+
+  Step(const Chain& chain, size_t l, int lanes)
+      : from(l ? chain.log_emissions[l - 1].cols : 1),
+        K(chain.log_emissions[l].cols),
+        from_width(round_up(from, std::max(lanes, kChainStrip))),
+        width(round_up(K, std::max(lanes, kChainStrip))),
+        log_transition(l ? chain.log_transitions[l - 1] : chain.log_initial),
+        top(std::max(*std::max_element(log_transition, log_transition + from * K), -DBL_MAX)) {}
+};
+
+template <class T>
+std::vector<Step> steps_of(const Chain& chain) {
+  std::vector<Step> steps;
+  for (size_t l = 0; l < chain.log_emissions.size(); l++) steps.emplace_back(chain, l, kLanes<T>);
+  return steps;
+}
+
+// Runs f on parts of the chain's rows. False if it does, or if a transition is NaN or +inf.
+template <class F>
+bool each_part(const Context& context, const Chain& chain, F f) {
+  double cycles = 0;
+  for (const Step& s : steps_of<double>(chain)) {
+    if (!std::all_of(s.log_transition, s.log_transition + s.from * s.K, [](double t) { return t < kInfinity; }))
+      return false;
+    cycles += 30 + s.from * s.width / 8;
+  }
+  const int64_t N = chain.log_emissions[0].rows;
+  return parallel(count_parts(context, N, cycles), N, f);
+}
+
+// One thread's emissions for a tile, as (kChainRows, width) for each layer with -inf after K.
+template <class T>
+class Emissions {
+ public:
+  const std::vector<Step> steps;
+
+  explicit Emissions(const Chain& chain) : steps(steps_of<T>(chain)), chain_(chain) {
+    for (const Step& step : steps) values_.emplace_back(kChainRows * step.width, -T(kInfinity));
+  }
+
+  // False for NaN or +inf.
+  bool read(int64_t begin, int rows) {
+    constexpr int W = kLanes<T>;
+    unsigned good = (1 << W) - 1;
+    for (size_t l = 0; l < steps.size(); l++) {
+      const Matrix m = chain_.log_emissions[l];
+      with_elements(m, [&](const auto* data) {
+        for (int i = 0; i < rows; i++) {
+          T* out = row(l, i);
+          const auto* in = data + (begin + i) * m.row_stride;
+          if (m.col_stride == 1)
+            copy_row(in, m.cols, out), prefetch<false>(in + rows * m.row_stride, m.cols);
+          else
+            for (int64_t k = 0; k < m.cols; k++) out[k] = T(in[k * m.col_stride]);
+        }
+      });
+      for (int64_t k = 0; k < rows * steps[l].width; k += W)
+        good &= at_most(load(row(l, 0) + k), splat(std::numeric_limits<T>::max()));
+    }
+    return good == (1 << W) - 1;
+  }
+  T* row(size_t l, int i) const { return values_[l] + i * steps[l].width; }
+
+ private:
+  const Chain& chain_;
+  std::vector<Buffer<T>> values_;
+};
+
+}  // namespace pyig
