@@ -22,7 +22,13 @@ Score = Callable[[Tensor], float]
 
 
 def _scikit_learn(x: Tensor, K: int) -> Score:
-    model = mixture.GaussianMixture(K, covariance_type="diag", reg_covar=FLOOR**2, random_state=0).fit(x.numpy())
+    class Floored(mixture.GaussianMixture):  # reg_covar is added to every variance, which would fit worse than a floor
+        def _m_step(self, *arguments: object, **options: object) -> None:
+            super()._m_step(*arguments, **options)
+            self.covariances_ = np.maximum(self.covariances_, FLOOR**2)
+            self.precisions_cholesky_ = self.covariances_**-0.5
+
+    model = Floored(K, covariance_type="diag", reg_covar=1e-4, random_state=0).fit(x.numpy())
     return lambda rows: float(model.score(rows.numpy()))
 
 
@@ -75,7 +81,9 @@ def fit(folder: Path | None) -> Iterator[Result]:
         note = ", ".join(f"{who} {s:.2f}" for who, s in {"pyig": _fit(layer).score(layer.held_out), **scores}.items())
         yield Result(f"{name}, to its own end", race({"pyig": functools.partial(_fit, layer)}, 3) | times, note)
         goal = scores[min(times, key=lambda peer: times[peer].seconds)]
-        enough = (n for n in (1, 2, 3, 5, 8, 12, 18, 27, 40, 60, 100) if _fit(layer, n).score(layer.held_out) >= goal)
+        enough = (
+            n for n in (1, 2, 3, 5, 8, 12, 16, 20, 25, 32, 40, 60, 100) if _fit(layer, n).score(layer.held_out) >= goal
+        )
         if passes := next(enough, None):
             ours = race({"pyig": functools.partial(_fit, layer, passes)}, 3)
             yield Result(f"{name}, to the fastest peer's held-out score", ours | times, f"{passes} passes")

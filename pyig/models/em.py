@@ -1,5 +1,6 @@
 """The EM loop, in batch and online form."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -7,6 +8,7 @@ from operator import add
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pyig.models.chain import Chain, Evidence
 from pyig.models.ranks import Ranks
@@ -14,6 +16,7 @@ from pyig.models.rows import Batch, Rows
 from pyig.models.rule import Rule, reseed
 
 _DECAY, _PATIENCE = 0.6, 5  # after t batches, the step is (1 + (t - 1) / patience) ** -decay
+_CREEP, _MOMENTUM = 0.25, 0.9  # momentum sets in when a step gains this share of the last one's gain, and grows to this
 _MOST_RESEEDS = 5  # a component that keeps dying is left so: the data has no use for it
 
 
@@ -27,11 +30,19 @@ class Average:
 
     def include(self, evidence: Evidence, n: float, step_size: float | None) -> "Average":
         seen, full = self.seen + n, max(self.full, n)
-        step = (
-            (step_size or (1 + (seen / full - 1) / _PATIENCE) ** -_DECAY) * n / full
-        )  # a short batch counts for its size
+        step = step_size or (1 + (seen / full - 1) / _PATIENCE) ** -_DECAY
+        step *= n / full  # a short batch counts for its size
         mean = self.evidence * (1 - step) + evidence * (step / n)
         return Average(mean, seen, full)
+
+
+def expect(chain: Chain, batches: Iterable[Batch], rows: Rows, ranks: Ranks) -> Evidence:
+    """The E-step over every rank's batches."""
+    with ranks.failing_together(), rows.explained(chain.rectified):
+        evidence = reduce(add, (chain.expect(*batch) for batch in batches))
+        if not evidence.log_likelihood.isfinite():  # how a GPU reports a bad value, once a pass
+            raise ValueError("The log-likelihood of X is not finite.")
+    return ranks.merge(evidence)
 
 
 @dataclass
@@ -43,15 +54,30 @@ class Fit:
     average: Average | None = None
     reseeded: bool = False  # in the last update, so that the objective may have fallen
 
-    def batch_passes(self, rows: Rows, ranks: Ranks, most: int) -> Iterator[float]:
-        log_prior, reseeds = self.rule.log_prior(self.chain), 0
+    def batch_passes(self, rows: Rows, ranks: Ranks, most: int, least_gain: float) -> Iterator[float]:
+        """Where EM creeps, each step starts ahead of the last one's result, if that gains more than `least_gain`."""
+
+        def measure(chain: Chain, log_prior: Tensor | None) -> tuple[Chain, Evidence, float]:
+            evidence = expect(chain, rows.batches(chain.batch_rows()), rows, ranks)
+            log_prior = self.rule.log_prior(chain, evidence) if log_prior is None else log_prior
+            return chain, evidence, float((evidence.log_likelihood + log_prior) / evidence.weight)
+
+        before, log_prior, last, gain = self.chain, None, -math.inf, math.inf
+        reseeds = run = 0  # `run` counts the steps with momentum
         for index in range(most):
-            evidence = self.expect(rows.batches(self.chain.batch_rows()), rows, ranks)
-            objective = float((evidence.log_likelihood + log_prior) / evidence.weight)
-            split = reseeds < _MOST_RESEEDS and index + 2 < most and reseed(evidence, self.chain.rectified, index)
+            if run:
+                ahead = self.rule.ahead(before, self.chain, min(run / (run + 1), _MOMENTUM))
+                start, evidence, objective = measure(ahead, None)
+                run = run + 1 if objective - last > least_gain else 0
+            if not run:
+                start, evidence, objective = measure(self.chain, log_prior)
+                run = int(objective - last > max(_CREEP * gain, least_gain))
+            gain, last = objective - last, objective
+            split = reseeds < _MOST_RESEEDS and index + 2 < most and reseed(evidence, start.rectified, index)
             self.reseeded = bool(split)
-            reseeds += self.reseeded
-            self.chain, log_prior = self.rule.maximize(split or evidence, self.chain)
+            if split:
+                reseeds, run, last, gain = reseeds + 1, 0, -math.inf, math.inf
+            before, (self.chain, log_prior) = self.chain, self.rule.maximize(split or evidence, start)
             yield objective
 
     def online_passes(
@@ -66,17 +92,10 @@ class Fit:
                 batch = next(batches, None)
                 if not any(ranks.gather(batch is not None)):
                     break
-                evidence = self.expect([batch or nothing], rows, ranks)
+                evidence = expect(self.chain, [batch or nothing], rows, ranks)
                 total, weight = total + float(evidence.log_likelihood), weight + float(evidence.weight)
                 self.online_step(evidence, step_size)
             yield total / weight
-
-    def expect(self, batches: Iterable[Batch], rows: Rows, ranks: Ranks) -> Evidence:
-        with ranks.failing_together(), rows.explained(self.chain.rectified):
-            evidence = reduce(add, (self.chain.expect(*batch) for batch in batches))
-            if not evidence.log_likelihood.isfinite():  # how a GPU reports a bad value, once a pass
-                raise ValueError("The log-likelihood of X is not finite.")
-        return ranks.merge(evidence)
 
     def online_step(self, evidence: Evidence, step_size: float | None) -> None:
         n = float(evidence.weight)

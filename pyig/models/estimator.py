@@ -18,7 +18,7 @@ from torch import Tensor
 from pyig import ops, store
 from pyig.models import start
 from pyig.models.chain import Chain, Evidence
-from pyig.models.em import Average, Fit
+from pyig.models.em import Average, Fit, expect
 from pyig.models.fitted import Fitted, as_parameter, generator_of
 from pyig.models.ranks import Ranks
 from pyig.models.rows import Rows
@@ -82,7 +82,7 @@ class Estimator(Fitted):
         for _ in range(1 if warm else self.n_init):
             fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)
             fit.average = fit.average if self.algorithm == "online" else None
-            history, converged = self._run(fit, self._passes(fit, rows, ranks, rng), callback)
+            history, converged = self._run(fit, self._passes(fit, rows, ranks, rng, warm), callback)
             if best is None or history[-1] > best[1][-1]:
                 best = fit, history, converged
         assert best is not None
@@ -99,7 +99,7 @@ class Estimator(Fitted):
         warm = self.__sklearn_is_fitted__()
         rows, ranks, sizes, rng = self._prepare(X, sample_weight, warm)
         fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)
-        evidence = fit.expect(rows.batches(fit.chain.batch_rows()), rows, ranks)
+        evidence = expect(fit.chain, rows.batches(fit.chain.batch_rows()), rows, ranks)
         fit.online_step(evidence, self.step_size)
         if evidence.weight > 0:
             objective = float(evidence.log_likelihood / evidence.weight)
@@ -166,10 +166,12 @@ class Estimator(Fitted):
             average = Average(chain.expected_evidence(), seen, min(seen, 1024.0))
         return Fit(chain, self._rule(priors), average)
 
-    def _passes(self, fit: Fit, rows: Rows, ranks: Ranks, rng: np.random.Generator) -> Iterator[float]:
+    def _passes(self, fit: Fit, rows: Rows, ranks: Ranks, rng: np.random.Generator, warm: bool) -> Iterator[float]:
         if self.algorithm == "online":
             return fit.online_passes(rows, ranks, self.max_iter, self.step_size, rng)
-        return fit.batch_passes(rows, ranks, self.max_iter)
+        # Who gives the parameters to start from gets EM's own steps, which can be compared with another program's.
+        plain = warm or self.update == "paper" or getattr(self, "stds_init", None) is not None
+        return fit.batch_passes(rows, ranks, self.max_iter, math.inf if plain else max(self.tol, 1e-6))
 
     def _run(
         self, fit: Fit, passes: Iterator[float], callback: Callable[[], object] | None

@@ -26,7 +26,8 @@ class Mixture(Estimator):
     min_std : no deviation falls below this.
     algorithm : how `fit` goes: "batch" updates once a pass, "online" once a batch.
     step_size : the constant weight of a new batch in online EM. By default it decays, so that the fit converges.
-    weights_init, means_init, stds_init : a start of your own, whole or in part.
+    weights_init, means_init, stds_init : a start of your own, whole or in part. From given deviations, and after a
+        warm start, batch EM takes its plain steps, without momentum.
     warm_start : `fit` goes on from the fitted parameters.
     random_state : the same seed gives the same bits on one machine with as many threads.
     device : where to compute. By default, where X is.

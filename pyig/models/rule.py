@@ -1,6 +1,6 @@
 """How evidence becomes parameters: the M-step of a whole chain, and the re-seeding of lost components."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -31,17 +31,32 @@ class Rule:
         new = Chain(layers[0].log_weight.exp(), transitions, means, stds, chain.rectified)
         return new, self._log_prior(layers, transitions)
 
-    def log_prior(self, chain: Chain) -> Tensor:
+    def log_prior(self, chain: Chain, evidence: Evidence) -> Tensor:
         # Without rows, an M-step keeps the parameters and reports their prior.
-        nothing = [ops.Stats(m.new_zeros(len(m)), m.new_zeros(4, *m.shape), m.new_zeros(())) for m in chain.means]
+        nothing = [replace(stats, count=torch.zeros_like(stats.count)) for stats in evidence.layers]
         return self._log_prior(self._layers(nothing, chain), chain.transitions)
+
+    def ahead(self, before: Chain, now: Chain, share: float) -> Chain:
+        """Go on from `before` through `now`, by this share of the way between them. No scale more than doubles."""
+
+        def scaled(old: Tensor, new: Tensor) -> Tensor:
+            return (new / old).nan_to_num_(1).clamp_(0.5, 2).sub_(1).mul_(share).add_(1).mul_(new)
+
+        chances = map(scaled, [before.weights, *before.transitions], [now.weights, *now.transitions])
+        weights, *transitions = (p / p.sum(-1, keepdim=True) for p in chances)
+        means = [new.lerp(old, -share) for old, new in zip(before.means, now.means, strict=True)]
+        layers = zip(before.stds, now.stds, self.priors, strict=True)
+        stds = [scaled(old, new).clamp_min_(self._floor(prior)) for old, new, prior in layers]
+        return Chain(weights, transitions, means, stds, now.rectified)
+
+    def _floor(self, prior: ops.Prior) -> float:
+        """Without a prior, a cluster of equal values would have no width at all."""
+        return self.min_std or (0.0 if self.strength else 1e-6 * float(prior.variance.min()) ** 0.5)
 
     def _layers(self, evidence: list[ops.Stats], chain: Chain) -> list[ops.Maximum]:
         layers = []
         for i, (stats, prior) in enumerate(zip(evidence, self.priors, strict=True)):
-            # Without a prior, a cluster of equal values would have no width at all.
-            floor = self.min_std or (0.0 if self.strength else 1e-6 * float(prior.variance.min()) ** 0.5)
-            prior = prior._replace(strength=self.strength)
+            prior, floor = prior._replace(strength=self.strength), self._floor(prior)
             layers.append(
                 ops.maximize(stats, chain.means[i], chain.stds[i], chain.rectified[i], self.update, prior, floor)
             )

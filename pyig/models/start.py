@@ -13,6 +13,7 @@ from pyig.models.chain import Chain, Evidence
 from pyig.models.ranks import Ranks
 from pyig.models.rows import Batch, Rows, concatenate
 from pyig.models.rule import Rule
+from pyig.ops import checks
 from pyig.ops.backend import result_dtype
 
 _LLOYD_STEPS = 5
@@ -29,8 +30,8 @@ def begin(
     rng: np.random.Generator,
 ) -> tuple[Chain, list[ops.Prior]]:
     """Start from the rows nearest to `centres`, or to those of k-means. `sizes` are the ranks' numbers of rows."""
+    layers, weight = _draw_sample(rows, sizes, max(K), rectified, ranks, rng)
     with rows.explained(rectified):
-        layers, weight = _draw_sample(rows, sizes, max(K), ranks, rng)
         if centres is None:
             found = [_find_centres(x, weight, k, rng).cpu() for x, k in zip(layers, K, strict=True)]
             centres = [c.to(rows.device) for c in ranks.gather(found)[0]]
@@ -42,19 +43,23 @@ def begin(
     stds = [prior.variance.sqrt().expand_as(c) for prior, c in zip(priors, centres, strict=True)]
     # The start always has its prior: within a sample's cluster, many units are constant by chance.
     rule = Rule(priors, 1.0, "exact", min_std)
-    return rule.maximize(Evidence(stats, no_pairs), Chain(stats[0].count, no_pairs, centres, stds, rectified))[
-        0
-    ], priors
+    chain, _ = rule.maximize(Evidence(stats, no_pairs), Chain(stats[0].count, no_pairs, centres, stds, rectified))
+    return chain, priors
 
 
-def _draw_sample(rows: Rows, sizes: list[int], K: int, ranks: Ranks, rng: np.random.Generator) -> Batch:
+def _draw_sample(
+    rows: Rows, sizes: list[int], K: int, rectified: list[bool], ranks: Ranks, rng: np.random.Generator
+) -> Batch:
     """The same rows on every rank, and the same that one process would draw from all the shards in order."""
     chosen = np.sort(rng.choice(sum(sizes), min(sum(sizes), max(8192, 32 * K)), replace=False, shuffle=False))
     chosen -= sum(sizes[: ranks.rank])
-    with ranks.failing_together():
-        own = rows.take(chosen[(chosen >= 0) & (chosen < sizes[ranks.rank])])
+    chosen = chosen[(chosen >= 0) & (chosen < sizes[ranks.rank])]
     if not ranks.together:
-        return own
+        return rows.take(chosen)
+    with ranks.failing_together(), rows.explained(rectified):
+        own = rows.take(chosen)
+        for x, family in zip(own.layers, rectified, strict=True):  # only this rank can say where a bad value is
+            checks.check_rows(x, family)
     sample = concatenate(ranks.gather(_moved(own, torch.device("cpu"))))
     return _moved(sample, rows.device)
 

@@ -194,10 +194,12 @@ for make, split in (
 online = pyig.RectifiedMixture(6, algorithm="online", distributed=True, **settings).fit(shard)
 assert abs(online.score(x) - pyig.RectifiedMixture(6, **settings).fit(x).score(x)) < 0.05
 shard[3, 2] = torch.nan if rank else 0
-try:
-    pyig.GaussianMixture(6, distributed=True).fit(shard)
-except ValueError as error:
-    open(f"{sys.argv[1]}/{rank}.txt", "w").write(str(error))
+with open(f"{sys.argv[1]}/{rank}.txt", "w") as errors:
+    for seed in range(8):  # the start's sample holds the bad row for some
+        try:
+            pyig.GaussianMixture(6, distributed=True, random_state=seed).fit(shard)
+        except ValueError as error:
+            print(error, file=errors)
 torch.distributed.destroy_process_group()
 """
 
@@ -207,4 +209,4 @@ def test_two_ranks_with_unequal_shards_fit_as_one_process(tmp_path):
     launch += ["--local-addr=127.0.0.1", "--no-python", sys.executable, "-c", SHARDED, tmp_path]
     result = subprocess.run(launch, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert all("X[3, 2] is NaN" in (tmp_path / f"{rank}.txt").read_text() for rank in (0, 1))
+    assert all((tmp_path / f"{rank}.txt").read_text().count("X[3, 2] is NaN") == 8 for rank in (0, 1))

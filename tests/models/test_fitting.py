@@ -229,8 +229,9 @@ def test_a_layer_hmm_takes_weights():
 
 def test_warm_starts_and_several_starts(Mixture):
     x = rows(3000, 8, 25, True)
-    at_once = Mixture(9, max_iter=6, tol=0, random_state=0).fit(x)
-    in_steps = Mixture(9, max_iter=3, tol=0, random_state=0, warm_start=True).fit(x).fit(x)
+    at_once, in_steps = (Mixture(9, max_iter=3, tol=0, random_state=0, warm_start=True).fit(x) for _ in range(2))
+    at_once.set_params(max_iter=6).fit(x)
+    in_steps.fit(x).fit(x)
     np.testing.assert_allclose(in_steps.history_, at_once.history_[3:])
     best = [Mixture(9, n_init=n, random_state=0).fit(x).lower_bound_ for n in (1, 2, 8)]
     assert best[0] <= best[1] <= best[2]
@@ -255,3 +256,13 @@ def test_ctrl_c_stops_a_pass_and_leaves_the_model():
     with pytest.raises(KeyboardInterrupt):
         model.fit(x[:1].expand(10**9, 64), callback=lambda: pytest.fail("The pass ran to its end."))
     assert torch.equal(model.means_, before)
+
+
+@pytest.mark.parametrize("Mixture", [GaussianMixture, RectifiedMixture])
+def test_momentum_needs_under_half_the_passes_where_clusters_overlap(Mixture):
+    rng = np.random.default_rng(0)
+    x = np.maximum(0, rng.normal(size=(4000, 3)) @ rng.normal(size=(3, 16)) + 0.5 * rng.normal(size=(4000, 16)) + 2)
+    plain = Mixture(16, max_iter=1, tol=0, random_state=0, warm_start=True).fit(x).set_params(max_iter=49).fit(x)
+    quick = Mixture(16, max_iter=24, tol=0, random_state=0).fit(x)
+    assert quick.lower_bound_ > plain.lower_bound_
+    assert np.diff(quick.history_).min() > -1e-6
