@@ -7,8 +7,6 @@ from torch import Tensor
 
 from pyig.effects.choice import Choice
 
-_SHRINKAGE = 0.005  # of a map's positions
-
 
 @torch.inference_mode(False)
 @torch.enable_grad()
@@ -51,15 +49,14 @@ def word_effects(
 
 
 def strongest(effects: Tensor, words: Tensor, n: int) -> list[int]:
-    """Choose the `n` words whose positions do most, each, beyond the other positions of their input.
+    """Choose the `n` words that do most beyond what as many other positions of the same input would do.
 
-    Both arguments are (B, P). The total effect alone would favour words that merely cover much. A few average positions
-    join each word, so that a rare one cannot win by luck. The words have a positive effect, the greatest first.
+    Both arguments are (B, P). The total effect alone would favour words that merely cover much, and the effect per
+    position ones that are rare. The words have a positive effect, the greatest first.
     """
     positions = effects.shape[1]
     others = (effects.sum(1, keepdim=True) - effects) / max(positions - 1, 1)
-    sizes = _by_word(torch.ones_like(effects), words)
-    merit = _by_word(effects - others, words) / (sizes + 1 + _SHRINKAGE * positions)
+    merit = _by_word(effects - others, words)
     totals = _by_word(effects, words).tolist()
     ranked = merit.argsort(descending=True, stable=True).tolist()
     return sorted([word for word in ranked if totals[word] > 0][:n], key=totals.__getitem__, reverse=True)
