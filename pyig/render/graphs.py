@@ -95,7 +95,7 @@ class _Panel:
         else:
             verdict = "The predicted class" if image.predicted == graph.target.word else "Not the predicted class"
             notes.append(f"{verdict}, with probability {percent(image.probability)}")
-            notes.append(f"Graph of this 1 image, by {graph.rank}")
+            notes.append(f"Graph of this one image, by {graph.rank}")
             notes.append(f"The atlas has {counted(image.n_class_images, 'image')} predicted as this class")
         heading = paragraph(graph.class_name, _TITLE_WIDTH, 24, BLUE, bold=True)
         lines = [row for note in notes for row in paragraph(note, _TITLE_WIDTH, 14)]
@@ -154,13 +154,17 @@ class _Panel:
             cell(text(f" {number}", 12, colour), _NUMBERS, _HEAT / 2)
             for number in (percent(edge.share).replace("<0.1", "0.0"), _signed(edge.log_ratio, 1))
         ]
-        label = table(
-            [self.drawing.picture(tiles.heat_map(edge.heat, _HEAT), _HEAT, _HEAT) + f"<TD>{table(numbers)}</TD>"]
-        )
+        if edge.heat.size > 1:
+            square = self.drawing.picture(tiles.heat_map(edge.heat, _HEAT), _HEAT, _HEAT)
+            stops = [(x, start), (below, level + _HEAT / 2 - 7)]
+        else:  # a field of one position has nothing to map, so the line runs through
+            square = cell("", _HEAT, _HEAT)
+            stops = [(x, start), (below, level + _HEAT / 2), (below, level - _HEAT / 2 - 7)]
+        label = table([f"{square}<TD>{table(numbers)}</TD>"])
         lower, upper = self._name(edge.lower), self._name(edge.upper)
         heat = f"{lower}_to_{upper}"
         self.drawing.node(heat, label, (below + _NUMBERS / 2, level))
-        self.drawing.edge(lower, heat, [(x, start), (below, level + _HEAT / 2 - 7)], True, arrowhead="none", **style)
+        self.drawing.edge(lower, heat, stops, True, arrowhead="none", **style)
         self.drawing.edge(heat, upper, [(below, level - _HEAT / 2), (goal, tip)], True, **style)
 
     def _pen(self, edge: Edge) -> float:

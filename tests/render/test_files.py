@@ -141,6 +141,13 @@ def test_edges_are_coloured_by_their_log_ratio(case):
     assert len(seen) == 2
 
 
+def test_only_fields_of_several_positions_have_heat_maps(case):
+    graph = case[0].class_graph(0, rank="likelihood")
+    spatial = [edge for edge in graph.edges if edge.lower.layer in LAYERS[:2]]
+    assert 0 < len(spatial) < len(graph.edges)
+    assert graph.drawing.dot.source.count("<IMG") == len(graph.nodes) + len(spatial) + 1  # the legend has one
+
+
 def test_a_drawing_can_be_restyled(case, tmp_path):
     graph = case[0].class_graph(0, rank="likelihood")
     graph.drawing.dot.graph_attr["bgcolor"] = "#123456"
