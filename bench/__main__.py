@@ -21,6 +21,7 @@ from pyig import ops
 _FUNCTIONS = [kernels.mixture_stats, kernels.iteration, kernels.chains, kernels.gradient, kernels.shapes]
 _FUNCTIONS += [kernels.threads, estimators.calls, estimators.memory, estimators.fit]
 SECTIONS = {function.__name__: function for function in _FUNCTIONS}
+HEADING = "| case | ratio | pyig | rivals | of peak arithmetic, memory | note |\n" + "|---" * 6 + "|"
 AVX2 = {
     "PYIG_CPU": "avx2",
     "OPENBLAS_CORETYPE": "Haswell",
@@ -39,17 +40,16 @@ def restart_with_fair_libraries(avx2: bool) -> None:
 
 
 def show(time: Time) -> str:
-    return f"{1e3 * time.seconds:.3f} ms ±{time.spread:.0%} {time.peak_bytes / 1e6:.0f} MB"
+    return f"{1e3 * time.seconds:,.{2 if time.seconds < 0.01 else 0}f} ms ±{time.spread:.0%}, {time.peak_bytes / 1e6:.0f} MB"
 
 
 def line(result: Result, flops: float, bandwidth: float) -> str:
-    ours, parts = result.times["pyig"].seconds, [f"{result.ratio:6.1f}x", f"{result.case:52}"]
-    parts += [f"{name} {show(time)};" for name, time in result.times.items()]
-    if result.flops:
-        parts.append(
-            f"{result.flops / ours / flops:.0%} of arithmetic, {result.input_bytes / ours / bandwidth:.0%} of memory;"
-        )
-    return " ".join([*parts, result.note])
+    """A row of the table. The share of arithmetic counts the baseline's operations, so skipping them can pass 100%."""
+    ours = result.times["pyig"]
+    rivals = "; ".join(f"{name} {show(time)}" for name, time in result.times.items() if name != "pyig")
+    shares = f"{result.flops / ours.seconds / flops:.0%}, {result.input_bytes / ours.seconds / bandwidth:.0%}"
+    cells = [result.case, f"{result.ratio:.1f}×", show(ours), rivals, shares if result.flops else "", result.note]
+    return f"| {' | '.join(cells)} |"
 
 
 def chart(sections: dict[str, list[Result]], path: Path) -> None:
@@ -90,11 +90,11 @@ def main() -> None:
     done: dict[str, list[Result]] = {}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.sections or SECTIONS:
-        print(f"\n{name}: {SECTIONS[name].__doc__}.")
+        print(f"\n{name}: {SECTIONS[name].__doc__}.\n\n{HEADING}")
         for result in SECTIONS[name](arguments.data):
             done.setdefault(name, []).append(result)
             print(line(result, flops, bandwidth), flush=True)
-        print(f"{statistics.geometric_mean(r.ratio for r in done[name]):6.1f}x in geometric mean")
+        print(f"| geometric mean | {statistics.geometric_mean(r.ratio for r in done[name]):.1f}× | | | | |")
         text = json.dumps({"machine": machine, **done}, default=dataclasses.asdict, indent=1)
         arguments.out.with_suffix(".json").write_text(text)
     chart(done, arguments.out.with_suffix(".png"))

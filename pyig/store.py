@@ -32,9 +32,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
     scratch = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
     try:
+        scratch.touch()
+        mode = (path if path.exists() else scratch).stat().st_mode  # safetensors would set a mode of its own
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
+        scratch.chmod(mode)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -174,6 +174,16 @@ def test_files_are_safe(tmp_path, monkeypatch):
         pyig.load(path)
 
 
+def test_a_new_file_has_the_usual_permissions_and_an_old_one_keeps_its_own(tmp_path):
+    path, usual, model = tmp_path / "model", tmp_path / "usual", GaussianMixture().fit(X)
+    usual.touch()
+    model.save(path)
+    assert path.stat().st_mode == usual.stat().st_mode
+    path.chmod(0o640)
+    model.save(path, overwrite=True)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
 SHARDED = """
 import sys, torch, pyig, pyig.check
 torch.distributed.init_process_group("gloo")
