@@ -94,7 +94,8 @@ struct Objective {
     const double curvature = p.curvature + seen.zeros * below.hazard * below.mean + firings * above.hazard * above.mean;
     const double low = slope > 0 ? s.gamma : s.low, high = slope > 0 ? s.high : s.gamma;
     const double next = s.gamma - slope / smaller(curvature, -1e-300);
-    const double kept = (next >= low) & (next <= high) ? next : 0.5 * (low + smaller(high, 2 * std::fabs(low) + 1e30));
+    const double kept =
+        ((next >= low) & (next <= high)) ? next : 0.5 * (low + smaller(high, 2 * std::fabs(low) + 1e30));
     return {larger(kept, kLowestGamma), low, high};
   }
 

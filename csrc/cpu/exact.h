@@ -106,7 +106,7 @@ class Exact {
       lost += double(u.low) * u.low;
       base += terms.base;
       faults += unit_in_range<T>(mean[d], std[d]) ? 0.0 : 1.0;
-      extremes += (std::fabs(mean[d]) < 1e20) & (std[d] < 1e20) & (std[d] > 1e-20) ? 0.0 : 1.0;
+      extremes += ((std::fabs(mean[d]) < 1e20) & (std[d] < 1e20) & (std[d] > 1e-20)) ? 0.0 : 1.0;
     }
     if (extremes > 0) moderate = false;
     far_[k] = lost > 1e-8 / n;  // else they move a typical row's score by under 1.5e-4 nats, and mostly by far less

@@ -22,9 +22,7 @@ def check_memory() -> None:
     print(f"  {name}:", passes(tree.pytest("-k", f"{name} or test_arguments", *TESTS, **variables)))
     with tree.mutated("cooccurrence.cpp", "map.data + B * map.H * map.W", "map.data + B * map.H * map.W + 1") as build:
         passes(build)
-        caught(
-            "a read past the end", tree.pytest("tests/ops/test_cooccurrence.py", **variables), "heap-buffer-overflow"
-        )
+        caught("a read past the end", tree.pytest("-k", "test_large_maps", *TESTS, **variables), "heap-buffer-overflow")
 
 
 def check_clang() -> None:
