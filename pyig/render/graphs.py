@@ -119,7 +119,7 @@ class _Panel:
             here = tiles.marked(self.graph.image.picture, node.occurrences, side)
             pictures = self.drawing.picture(here, side, side) + cell("", 6) + pictures
             how_often = f"{node.occurrences.sum():,} of {node.occurrences.size:,} here; {how_often}"
-        score = f"effect {_signed(node.score)}" if self.graph.rank == "effect" else f"score {_compact(node.score)}"
+        score = f"effect {_effect(node.score)}" if self.graph.rank == "effect" else f"score {_compact(node.score)}"
         heading = cell(text(f"word {node.word}", 14, bold=True), 98, _HEADER)
         heading += cell(text(score, 14, BLUE), self.inner - 98, _HEADER, "RIGHT")
         rows = [
@@ -191,7 +191,7 @@ def _legend(drawing: Drawing, graphs: Sequence[Graph], right: float, whole_image
     entries = [(text("word", 12, bold=True), word)]
     by_effect = any(graph.rank == "effect" for graph in graphs)
     if by_effect:
-        meaning = "The logits that the word adds to the class, by the gradient. A thicker edge carries more of them."
+        meaning = "The logits that the word adds to the class through the words above. A thicker edge carries more."
         entries.append((text("effect", 12, BLUE), meaning))
     if any(graph.rank == "likelihood" for graph in graphs):
         meaning = "The word's count in the fields of the words above, times its log-ratio there, in bits."
@@ -224,6 +224,11 @@ def _offset(edge: Edge, among: list[Edge]) -> float:
 
 def _signed(value: float, digits: int = 2) -> str:
     return (f"{value:+.{digits}f}" if abs(value) < 100 else f"{value:+.0f}").replace("-", "−")
+
+
+def _effect(value: float) -> str:
+    """Round an effect, but never a small one to nothing."""
+    return "<.001" if value < 0.001 else _signed(value, 3).replace("0.", ".", 1) if value < 0.01 else _signed(value)
 
 
 def _compact(value: float) -> str:

@@ -1,10 +1,12 @@
 """Figures as files: complete, legible, and with users' text as typed."""
 
 import base64
+import html
 import io
 import json
 import re
 from collections import OrderedDict
+from dataclasses import replace
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -21,6 +23,7 @@ from pyig.demo.training import train
 from pyig.graph.parts import Example
 from pyig.render import labels, tiles
 from pyig.render.drawing import Drawing
+from pyig.render.graphs import draw_graphs
 
 SVG = "{http://www.w3.org/2000/svg}"
 AWKWARD = ["<b>", "a:b", '"x"', "$y$", "back\\slash", "</script>", "\\N\\G\\n", "&amp;", "é 'ü'", "a  b]"]
@@ -146,6 +149,13 @@ def test_only_fields_of_several_positions_have_heat_maps(case):
     spatial = [edge for edge in graph.edges if edge.lower.layer in LAYERS[:2]]
     assert 0 < len(spatial) < len(graph.edges)
     assert graph.drawing.dot.source.count("<IMG") == len(graph.nodes) + len(spatial) + 1  # the legend has one
+
+
+@pytest.mark.parametrize(("effect", "shown"), [(0.0004, "<.001"), (0.0042, "+.004"), (0.25, "+0.25"), (250, "+250")])
+def test_small_effects_are_not_rounded_to_nothing(case, effect, shown):
+    graph = case[0].class_graph(0, n=1).data
+    alone = replace(graph, nodes=[replace(graph.nodes[0], score=effect)], edges=[])
+    assert f"effect {html.escape(shown)}<" in draw_graphs([alone], False).dot.source
 
 
 def test_a_drawing_can_be_restyled(case, tmp_path):
