@@ -50,8 +50,8 @@ def seeded(*key: int) -> torch.Generator:
 
 
 def default_n_words(layer: Layer, n_inputs: int, n_classes: int) -> int:
-    """About one word a unit, or four clusters a class, with enough rows for each."""
-    wanted = min(max(4 * n_classes, 16), 128) if layer.dense else min(max(layer.units, 32), 256)
+    """About one word a unit, or four clusters a class, with enough rows and inputs for each."""
+    wanted = min(max(4 * n_classes, 16), 128) if layer.dense else max(min(layer.units, n_inputs, 256), 32)
     rows = n_inputs * math.prod(layer.grid)
     return min(wanted, max(rows // 25, 2), rows)
 

@@ -3,7 +3,8 @@
 import torch
 
 from pyig.atlas.centres import centres_by_direction
-from pyig.atlas.sample import fit_words, seeded
+from pyig.atlas.sample import default_n_words, fit_words, seeded
+from pyig.network.layers import Layer
 
 
 def test_strong_single_activations_get_no_words_of_their_own():
@@ -22,3 +23,8 @@ def test_a_plain_background_takes_one_word():
 def test_fewer_distinct_rows_than_words():
     rows = torch.eye(3).repeat(4, 1)
     assert torch.equal(centres_by_direction(rows, 5, seeded(0)).unique(dim=0), rows.unique(dim=0))
+
+
+def test_few_inputs_get_few_words_so_that_words_recur_across_them():
+    layer = Layer("block", "block", 0, "tokens", (14, 14), 768)
+    assert [default_n_words(layer, count, 10) for count in (10, 60, 2000)] == [32, 60, 256]
