@@ -45,7 +45,9 @@ def test_an_atlas_can_be_fitted_with_it():
     torch.manual_seed(0)
     model = small_cnn()
     generative, trained, again = (
-        pyig.fit(model, (pictures, labels), ["stage3"], 8, training=training).dictionaries["stage3"].means_
+        pyig.fit(model, (pictures, labels), ["stage3"], 8, training=training, announce=False)
+        .dictionaries["stage3"]
+        .means_
         for training in ("generative", "discriminative", "discriminative")
     )
     assert not torch.allclose(generative, trained)

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 import pyig
+from pyig.graph.tables import OUTPUT
 
 LAYERS = ["low", "mid", "top"]
-N_WORDS = {"low": 5, "mid": 6, "top": 7, "output": 3}
+N_WORDS = {"low": 5, "mid": 6, "top": 7, OUTPUT: 3}
 
 
 class Residual(nn.Module):
@@ -54,9 +55,9 @@ def case(request):
 
 def count(words, fields, classes):
     """Count the pairs (upper word, lower word) in the images that `classes` lists, each with its class."""
-    counts = {name: Counter() for name in ("mid", "top", "output")}
+    counts = {name: Counter() for name in ("mid", "top", OUTPUT)}
     for image, target in classes.items():
-        counts["output"].update((target, word) for row in words["top"][image] for word in row)
+        counts[OUTPUT].update((target, word) for row in words["top"][image] for word in row)
         for lower, upper in (("low", "mid"), ("mid", "top")):
             below, above = words[lower][image], words[upper][image]
             size, stride, offset = fields[upper]
@@ -75,11 +76,11 @@ def log_ratio(counts, s, t, k):
 
 def expected_graph(everywhere, seen, target, n, versus=None):
     nodes, edges, selected = {}, {}, [target]
-    for lower, upper in (("top", "output"), ("mid", "top"), ("low", "mid")):
+    for lower, upper in (("top", OUTPUT), ("mid", "top"), ("low", "mid")):
         k = N_WORDS[lower]
         ratios = {(s, t): log_ratio(everywhere[upper], s, t, k) for s in selected for t in range(k)}
         scores = [sum(seen[upper][s, t] * ratios[s, t] for s in selected) for t in range(k)]
-        if versus is not None and upper == "output":
+        if versus is not None and upper == OUTPUT:
             rival = [seen[upper][target, t] * log_ratio(everywhere[upper], versus, t, k) for t in range(k)]
             scores = [score - other for score, other in zip(scores, rival, strict=True)]
         kept = [t for t in sorted(range(k), key=lambda t: -scores[t]) if scores[t] > 0][:n]
@@ -104,6 +105,7 @@ def test_counts(case):
     for upper, counts in count(words, fields, dict(enumerate(predictions))).items():
         found = atlas.counts(upper)
         assert {(s, t): int(found[s, t]) for s, t in found.nonzero().tolist()} == counts
+    assert torch.equal(atlas.counts("output"), atlas.counts(OUTPUT))
 
 
 @pytest.mark.parametrize(("n", "versus"), [(1, None), (3, None), (10, None), (3, 2)])

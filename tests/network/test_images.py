@@ -25,8 +25,11 @@ def reread(image, path, **options):
 
 @pytest.mark.parametrize(
     ("orientation", "stored"),
-    enumerate(
-        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"], 2
+    list(
+        enumerate(
+            ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"],
+            2,
+        )
     ),
 )
 def test_exif_rotation(tmp_path, orientation, stored):
