@@ -11,7 +11,8 @@ from tests.prove.trees import PYTEST, ROOT, SANITIZERS, WORK, Tree, caught, pass
 
 TESTS = ["tests/ops", "tests/test_arguments.py"]
 # The last torch on PyPI whose Arm wheel needs no CUDA libraries.
-ARM_PACKAGES = ["torch==2.9.1", "numpy", "pytest", "hypothesis"]
+ARM_TORCH = "torch==2.9.1"
+ARM_PACKAGES = ["numpy", "pytest", "hypothesis", "typing-extensions", "sympy"]
 
 
 def check_memory() -> None:
@@ -32,7 +33,7 @@ def check_clang() -> None:
 
 def check_old_x86() -> None:
     """an x86 processor without AVX chooses the portable kernels, and they pass, under qemu"""
-    python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]
+    python = ["qemu-x86_64", "-cpu", "Nehalem", "-U", "OPENBLAS_CORETYPE", sys.executable]
     passes(run([*python, "-c", "from pyig import ops; assert ops.backends() == ['portable']"]))
     print(" ", passes(run([*python, *PYTEST, "tests/ops"], ROOT)))
 
@@ -46,7 +47,8 @@ def check_arm() -> None:
         passes(run(["mmdebstrap", "--variant=extract", "--arch=arm64", "--skip=check/qemu", debs, "bookworm", system]))
     if not packages.exists():
         wheels = ["--only-binary=:all:", *(f"--platform=manylinux_2_{n}_aarch64" for n in (17, 27, 28))]
-        passes(run([sys.executable, "-m", "pip", "install", *wheels, "--target", packages, *ARM_PACKAGES]))
+        for wanted in (ARM_PACKAGES, ["--no-deps", ARM_TORCH]):  # pip would pick torch's dependencies for x86
+            passes(run([sys.executable, "-m", "pip", "install", *wheels, "--target", packages, *wanted]))
     tree = Tree(
         "arm",
         "_portable",
