@@ -50,8 +50,13 @@ def write(
     if not overwrite and os.path.exists(path):
         raise FileExistsError(f"{path} exists already. Choose another name, or pass overwrite=True.")
     header = {"pyig": json.dumps({"version": FORMAT_VERSION, "kind": kind, "meta": meta})}
-    # safetensors refuses tensors that share memory.
-    own = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    # safetensors refuses tensors that share memory. Copying the others too would set the peak memory of a large fit.
+    own, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        own[name] = tensor.clone() if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes else tensor
+        seen.add(storage.data_ptr())
     with replacing(path) as scratch:
         save_file(own, scratch, header)
 
