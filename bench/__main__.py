@@ -40,7 +40,8 @@ def restart_with_fair_libraries(avx2: bool) -> None:
 
 
 def show(time: Time) -> str:
-    return f"{1e3 * time.seconds:,.{2 if time.seconds < 0.01 else 0}f} ms ±{time.spread:.0%}, {time.peak_bytes / 1e6:.0f} MB"
+    digits = 2 if time.seconds < 0.01 else 0
+    return f"{1e3 * time.seconds:,.{digits}f} ms ±{time.spread:.0%}, {time.peak_bytes / 1e6:.0f} MB"
 
 
 def line(result: Result, flops: float, bandwidth: float) -> str:
