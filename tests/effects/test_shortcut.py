@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import pyig
 from pyig.demo.shapes import MARKED, SIDE, draw_shapes
 from pyig.demo.tour import shapes_atlas
 from pyig.demo.training import share_right
@@ -38,5 +39,10 @@ def test_the_top_word_lies_on_the_shortcut(pictures):
 
 
 def test_without_a_shortcut_it_lies_on_the_object(pictures):
-    _, atlas = shapes_atlas(())
-    assert share_on_mark(atlas, atlas.class_graph(MARKED), pictures)[1] > 0.9
+    # One atlas's share depends on whether its top word is a corner, which is seen from farther off, so five are pooled.
+    model, first = shapes_atlas(())
+    data = draw_shapes(800, (), seed=0)[:2]
+    others = [pyig.fit(model, data, first.layers, 32, random_state=seed, announce=False) for seed in range(1, 5)]
+    shares = torch.tensor([share_on_mark(atlas, atlas.class_graph(MARKED), pictures) for atlas in [first, *others]])
+    assert shares[:, 1].mean() > 0.9
+    assert shares[:, 0].max() < 0.1
