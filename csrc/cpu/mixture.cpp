@@ -53,7 +53,7 @@ void absorb(const Stats stats, const Group& group) {
 #pragma omp simd reduction(+ : found)
     for (int i = 0; i < n; i++) {
       const T between = block.first[i] * shift(block, i, weight);
-      found += between > 32 * (block.second[i] - between + T(stats.get(at + i).scatter));
+      found += between > 8 * (block.second[i] - between + T(stats.get(at + i).scatter));
     }
     cancelled += found;
   });
