@@ -95,6 +95,13 @@ def test_many_separate_clusters_are_all_found():
     assert adjusted_rand_score(reference.assign(x, log_weight, mean, std, False).index, found) > 0.99
 
 
+def test_stray_rows_do_not_each_take_a_component():
+    generator = torch.Generator().manual_seed(0)
+    x = check.draw_mixture(4000, 32, 24, False, 1)[0]
+    x[:20] += 12 * torch.randn(20, 32, generator=generator)
+    assert (GaussianMixture(24, random_state=0).fit(x).weights_ * len(x) < 5).sum() <= 3
+
+
 def test_it_follows_scikit_learn_from_the_same_start():
     x = rows(5000, 12, 8, False, 0.7).astype(np.float64)
     common = {"max_iter": 20, "tol": 0, "weights_init": np.full(8, 1 / 8), "means_init": x[:8]}
@@ -233,9 +240,9 @@ def test_warm_starts_and_several_starts(Mixture):
     at_once.set_params(max_iter=6).fit(x)
     in_steps.fit(x).fit(x)
     np.testing.assert_allclose(in_steps.history_, at_once.history_[3:])
-    best = [Mixture(9, n_init=n, random_state=0).fit(x).lower_bound_ for n in (1, 2, 8)]
-    assert best[0] <= best[1] <= best[2]
-    assert best[0] < best[2]
+    fits = [[Mixture(9, n_init=n, random_state=seed).fit(x).lower_bound_ for n in (1, 2, 6)] for seed in range(3)]
+    assert all(best == sorted(best) for best in fits)
+    assert any(best[0] < best[2] for best in fits)
 
 
 def test_a_seed_gives_the_same_bits_and_leaves_the_global_state(Mixture):

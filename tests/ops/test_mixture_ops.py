@@ -62,6 +62,11 @@ def test_thousands_of_units(backend, rectified):
     assert_all_agree(x * scale, log_weight, mean * scale, std * scale, rectified)
 
 
+def test_groups_a_few_deviations_from_zero(backend):
+    x, *mixture = (t.to(backend) for t in check.draw_mixture(1024, 4096, 2, True, 3.0))
+    assert check.mixture_stats_error(x, *mixture, True) <= 1
+
+
 def test_groups_far_from_zero(backend, rectified):
     x, log_weight, mean, std = draw(backend, 600, 40, 32, rectified)
     far = ops.assign(x, log_weight, mean, std, rectified).index % 2 == 1
