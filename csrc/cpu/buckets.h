@@ -35,23 +35,28 @@ struct Group {
   int64_t stride;
   const double* totals;  // of each component's weights
 
-  // Sums about each block's centre.
+  // Starts to fetch what the next group will use of a (K, D) table.
+  void prefetch_next(const double* table, int64_t D) const {
+    for (int c = 0; c < C; c++) prefetch<false>(table + (k + c) * D + unit + (C > 1 ? C * D : n), V * W);
+  }
+
+  // Sums about each block's centre. With Shared the centres must be equal, which halves the work for many components.
+  template <bool Shared = false>
   void sum(Blocks& blocks) const {
     Vec<T> centre[C * V], zeros[C * V] = {}, positives[C * V] = {}, first[C * V] = {}, second[C * V] = {};
     PYIG_UNROLL for (int j = 0; j < C * V; j++) centre[j] = load(blocks[j / V].centre + j % V * W);
     for (int i = 0; i < size; i++) {
       const T* values = row(i);
       PYIG_UNROLL for (int j = 0; j < C * V; j++) {
-        const Vec<T> x = load(values + j % V * W), weight = splat(weights[j / V * stride + i]), u = x - centre[j];
-        Vec<T> w = weight;
+        const Vec<T> x = load(values + j % V * W), weight = splat(weights[j / V * stride + i]);
+        Vec<T> u = x - centre[Shared ? j % V : j];
         if constexpr (Rectified) {
-          w = x > 0 ? weight : Vec<T>{};
+          u = x > 0 ? u : Vec<T>{};
           zeros[j] = x > 0 ? zeros[j] : zeros[j] + weight;  // not a difference: it must be 0 if no zero is seen
-          positives[j] += w;
+          positives[j] = x > 0 ? positives[j] + weight : positives[j];
         }
-        const Vec<T> wu = w * u;
-        first[j] += wu;
-        second[j] += wu * u;
+        first[j] += weight * u;
+        second[j] += Shared && C > 1 ? weight * (u * u) : weight * u * u;
       }
     }
     PYIG_UNROLL for (int j = 0; j < C * V; j++) {
@@ -172,7 +177,7 @@ class Buckets {
       const auto row = [&](int i) { return reinterpret_cast<const T*>(column + i); };
       for (int64_t unit = 0; unit < D_; unit += W) {
         const int n = int(std::min<int64_t>(W, D_ - unit));
-        for (int i = 0; i < size; i++) column[i] = load(queue_[i] + unit);
+        for (int i = 0; i < size; i++) column[i] = load(queue_[i] + unit), prefetch<false>(queue_[i] + unit + W, W);
         for (int64_t k = 0; k < K_;)
           with_flag(K_ - k >= kMost, [&](auto full) {
             constexpr int C = full ? kMost : 1;

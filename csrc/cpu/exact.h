@@ -42,13 +42,14 @@ class Exact {
   // log_weight - Σ base: a row's score is this, less the costs of its units.
   double peak(int64_t k) const { return peak_[k]; }
 
-  // One unit, or one vector of units, by what `get` makes of a pointer.
+  // One unit, or one vector of units, by what `get` makes of a pointer. Without Far, its mean must be 0.
   template <bool Far = true, class Get>
   PYIG_INLINE auto unit(int64_t k, int64_t d, Get get) const {
     using V = decltype(get(table_));
     const T* p = table_ + k * kFields * width + d;
-    const V mean = get(p), toll = get(p + 2 * width);
-    return Unit<V>{mean, get(p + width), Far ? get(p + 3 * width) : V{}, mean > 0 ? V{} : toll, mean > 0 ? toll : V{}};
+    const V scale = get(p), toll = get(p + 2 * width);
+    return Unit<V>{Far ? get(p + 3 * width) : V{}, scale, get(p + width), scale > 0 ? V{} : toll,
+                   scale > 0 ? toll : V{}};
   }
 
   // Lanes run over units.
@@ -73,9 +74,12 @@ class Exact {
 
  private:
   static constexpr int kFields = 4, kStrip = kRegisters / 4;
-  Buffer<T> table_;  // (K, 4, width): mean, scale, toll and low
+  // (K, 4, width): scale, low, toll and mean. Scale and low are negated where the toll is for firing.
+  Buffer<T> table_;
   Buffer<double> peak_;
-  Buffer<bool> far_;  // whether the means' low bits matter. Reading them is a third of a score's memory traffic.
+  // Whether a component's means lie so many deviations from zero that they must be taken off before scaling.
+  // Otherwise they are all in `low`, which saves a load and a subtraction.
+  Buffer<bool> far_;
 
   template <bool Rectified, bool Far>
   PYIG_INLINE double cost(const T* x, int64_t k) const {
@@ -96,20 +100,24 @@ class Exact {
     T* out = table_ + k * kFields * w;
     for (int field = 0; field < kFields; field++) std::fill_n(out + field * w + n, w - n, T(0));
     const double *mean = c.mean + k * n, *std = c.std + k * n;
-    double base = 0, faults = 0, extremes = 0, lost = 0;
-#pragma omp simd reduction(+ : base, faults, extremes, lost)
+    double base = 0, faults = 0, extremes = 0, offsets = 0;
+#pragma omp simd reduction(+ : base, faults, extremes, offsets)
     for (int64_t d = 0; d < n; d++) {
-      const double m = T(mean[d]) == 0 ? 0.0 : mean[d];  // the toll's side is read from the stored mean
-      const UnitTerms terms = unit_terms<Rectified>(m, std[d]);
-      const Unit<T> u = make_unit<T>(m, std[d], terms.toll);
-      out[d] = u.mean, out[w + d] = u.scale, out[2 * w + d] = T(terms.toll), out[3 * w + d] = u.low;
-      lost += double(u.low) * u.low;
+      const UnitTerms terms = unit_terms<Rectified>(mean[d], std[d]);
+      const T scale = T((mean[d] > 0 ? kSqrtHalf : -kSqrtHalf) / std[d]);
+      const double offset = mean[d] * scale;
+      out[d] = scale, out[w + d] = T(offset), out[2 * w + d] = T(terms.toll), out[3 * w + d] = 0;
+      offsets += offset * offset;
       base += terms.base;
       faults += unit_in_range<T>(mean[d], std[d]) ? 0.0 : 1.0;
       extremes += ((std::fabs(mean[d]) < 1e20) & (std[d] < 1e20) & (std[d] > 1e-20)) ? 0.0 : 1.0;
     }
     if (extremes > 0) moderate = false;
-    far_[k] = lost > 1e-8 / n;  // else they move a typical row's score by under 1.5e-4 nats, and mostly by far less
+    // Below this, rounding the offsets moves a typical row's score by under 1.5e-4 nats, and mostly by far less.
+    far_[k] = !(offsets < std::min(1e7 / n, 4e4));
+    if (far_[k]) PYIG_VECTORISE for (int64_t d = 0; d < n; d++) {
+        out[3 * w + d] = T(mean[d]), out[w + d] = T((mean[d] - double(T(mean[d]))) * out[d]);
+      }
     peak_[k] = c.log_weight[k] - base;
     return faults == 0 && c.log_weight[k] < kInfinity;
   }
@@ -123,18 +131,22 @@ class Exact {
       const Tile<T> strip{x.row(first_row) + first, x.stride, n, std::min(Vectors * W, x.rows - first_row)};
       strip.transpose_into(reinterpret_cast<T*>(columns), Vectors * W);
       for (int64_t k = 0; k < K; k++) {
-        for (int field = 0; field < kFields; field++) prefetch(table_ + ((k + 2) * kFields + field) * width + first, n);
+        for (int field = 0; field < kFields - !far_[k]; field++)
+          prefetch(table_ + ((k + 2) * kFields + field) * width + first, n);
         Vec<T> sum[Vectors] = {};
         T on[kUnitsPerSum], off[kUnitsPerSum];  // chosen ahead, or the choice becomes a branch that is never foreseen
         for (int d = 0; Rectified && d < n; d += W) {
           const auto u = unit(k, first + d, load<T>);
           store(on + d, u.on), store(off + d, u.off);
         }
-        for (int d = 0; d < n; d++) {
-          auto u = unit(k, first + d, [](const T* p) { return splat(*p); });
-          if constexpr (Rectified) u.on = splat(on[d]), u.off = splat(off[d]);
-          PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] = u.template add_cost<Rectified>(sum[v], columns[d][v]);
-        }
+        with_flag(far_[k], [&](auto far) __attribute__((always_inline)) {
+          for (int d = 0; d < n; d++) {
+            auto u = unit<far>(k, first + d, [](const T* p) { return splat(*p); });
+            if constexpr (Rectified) u.on = splat(on[d]), u.off = splat(off[d]);
+            PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] =
+                u.template add_cost<Rectified>(sum[v], columns[d][v]);
+          }
+        });
         T costs[Vectors * W];
         PYIG_UNROLL for (int v = 0; v < Vectors; v++) store(costs + v * W, sum[v]);
         double *out = scores + k * kScoreStride, peak = peak_[k];

@@ -9,16 +9,25 @@ namespace {
 template <class Group>
 void absorb(const Components& mixture, double* sums, const Group& group) {
   const int64_t size = mixture.K * mixture.D, first = group.k * mixture.D + group.unit;
+  for (const double* table : {mixture.mean, mixture.std}) group.prefetch_next(table, mixture.D);
+  for (int field = 0; field < 4; field++) group.prefetch_next(sums + field * size, mixture.D);
   typename Group::Blocks blocks;
+  int far = 0;  // zero serves as every centre unless the squares about it would cancel
+  for (int c = 0; c < Group::kComponents; c++) {
+    const double *mean = mixture.mean + first + c * mixture.D, *std = mixture.std + first + c * mixture.D;
+#pragma omp simd reduction(+ : far)
+    for (int i = 0; i < group.n; i++) far += std::fabs(mean[i]) > 6 * std[i] && (mean[i] > 0 || !Group::kRectified);
+  }
   for (int c = 0; c < Group::kComponents; c++) {
     std::ranges::fill(blocks[c].centre, 0);
-    std::copy_n(mixture.mean + first + c * mixture.D, group.n, blocks[c].centre);
+    if (far) std::copy_n(mixture.mean + first + c * mixture.D, group.n, blocks[c].centre);
   }
-  group.sum(blocks);
+  far ? group.sum(blocks) : group.template sum<true>(blocks);
   for (int c = 0; c < Group::kComponents; c++) {
     double *out = sums + first + c * mixture.D, weight = group.totals[c];
+    const double* mean = mixture.mean + first + c * mixture.D;
     PYIG_VECTORISE for (int i = 0; i < group.n; i++) {
-      const Sums s = blocks[c].template at<Group::kRectified>(i, weight);
+      const Sums s = recentred(blocks[c].template at<Group::kRectified>(i, weight), mean[i] - blocks[c].centre[i]);
       out[i] += s.zeros, out[size + i] += s.positives, out[2 * size + i] += s.first, out[3 * size + i] += s.second;
     }
   }
@@ -92,7 +101,7 @@ bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matri
       const double *mean = mixture.mean, *std = mixture.std;
       PYIG_VECTORISE for (int64_t i = part.begin; i < part.end; i++) {
         const Sums s{total[i], total[size + i], total[2 * size + i], total[3 * size + i]};
-        const UnitGradient g = unit_gradient(s, T(mean[i]), mean[i], std[i]);
+        const UnitGradient g = unit_gradient(s, mean[i], mean[i], std[i]);
         grad_mean[i] = g.mean, grad_std[i] = g.std;
       }
       return true;

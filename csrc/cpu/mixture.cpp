@@ -32,6 +32,7 @@ template <class T, class Group>
 void absorb(const Stats stats, const Group& group) {
   constexpr bool Rectified = Group::kRectified;
   const int n = group.n;
+  for (int field = 0; field < 4; field++) group.prefetch_next(stats.moments + field * stats.K * stats.D, stats.D);
   typename Group::Blocks blocks;
   const auto each = [&](auto f) {
     for (int c = 0; c < Group::kComponents; c++) f(blocks[c], (group.k + c) * stats.D + group.unit, group.totals[c]);
@@ -40,11 +41,22 @@ void absorb(const Stats stats, const Group& group) {
     const T count = Rectified ? block.positives[i] : T(weight);
     return block.first[i] / (count > 0 ? count : 1);
   };
+  int apart = 0;  // the first component's centre serves all of them if it lies within two deviations of each
   each([&](auto& block, int64_t at, double) {
     std::ranges::fill(block.centre, T(0));
     PYIG_VECTORISE for (int i = 0; i < n; i++) block.centre[i] = T(stats.get(at + i).mean);
+    if constexpr (Group::kComponents > 1) {
+      int found = 0;
+#pragma omp simd reduction(+ : found)
+      for (int i = 0; i < n; i++) {
+        const double gap = block.centre[i] - blocks[0].centre[i];
+        found += gap * gap * stats.get(at + i).positives > 4 * stats.get(at + i).scatter;
+      }
+      apart += found;
+    }
   });
-  group.sum(blocks);
+  for (int c = 1; c < Group::kComponents && !apart; c++) std::ranges::copy(blocks[0].centre, blocks[c].centre);
+  apart || Group::kComponents == 1 ? group.sum(blocks) : group.template sum<true>(blocks);
   // The running mean is a poor centre when it rests on few rows. Then the squares cancel, and the group is
   // summed again about its own mean.
   int cancelled = 0;

@@ -130,7 +130,7 @@ def _join(stats: ops.Stats, K: int, least_variance: float) -> Tensor:
         shift, share = mean[near].sub_(mean[:, None]), count[near] / both
         joined = shift.square().mul_((share * count[:, None])[..., None]).add_(scatter[near]).add_(scatter[:, None])
         loss, choice = (cost(both, joined) - own[:, None] - own[near]).min(1)
-        partners, pairs, taken = near.gather(1, choice[:, None])[:, 0].tolist(), [], set()
+        partners, pairs, taken = near.gather(1, choice[:, None])[:, 0].tolist(), [], set[int]()
         for one in loss.argsort(stable=True)[:excess].tolist():
             if taken.isdisjoint(pair := (one, partners[one])):
                 taken.update(pair)
