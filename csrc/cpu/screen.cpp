@@ -1,5 +1,7 @@
 #include "cpu/screen.h"
 
+#include <bit>
+
 namespace pyig {
 namespace {
 
@@ -131,7 +133,8 @@ Screen::Bounds::Bounds(const Screen& screen)
       ends_(ceil_div(screen.width_, kBlock) * (kTileRows + 1), 0),
       costs_(kTileRows * screen.padded_) {}
 
-template <bool Rectified, class T>
+// Dense lists the zeros too, and leaves out the places.
+template <bool Rectified, bool Dense, class T>
 void Screen::Bounds::list(const Tile<T>& x) {
   using Floats = Vec<float>;
   const Screen& s = screen_;
@@ -166,8 +169,12 @@ void Screen::Bounds::list(const Tile<T>& x) {
         const Floats linear = t * load(steps + d);
         const Ints low = Ints(linear + 0x1.8p23f) & 0xffff;  // the nearest integer
         const Ints high = __builtin_convertvector(t * t * float(kTop - 0.05), Ints);
-        compress(places + n, place, listed);
-        n += compress(features + n, high << 16 | low, listed);
+        if constexpr (Dense) {
+          store(features + n, high << 16 | low), n += kInts;
+        } else {
+          compress(places + n, place, listed);
+          n += compress(features + n, high << 16 | low, listed);
+        }
         const Floats error = (larger(linear, -linear) + 1) * half_step;  // of the linear weights' rounding
         slack += u != 0 ? Rectified ? error - load(common_toll + d) : error : Floats{};
       }
@@ -178,9 +185,11 @@ void Screen::Bounds::list(const Tile<T>& x) {
 }
 
 // One panel of components and one block of units, whose weights stay in L1 while every row passes.
-template <bool Rectified, int Vectors, class T>
+// Dense rows all need the same weights, so several share each load.
+template <bool Rectified, bool Dense, int Vectors, class T>
 void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_t block) {
   constexpr int kTollVectors = (Vectors + 1) / 2;
+  constexpr int R = Dense ? std::clamp<int>(std::bit_floor(3u * kRegisters / 4 / Vectors), 1, 4) : 1;
   const Screen& s = screen_;
   const int64_t first = block * kBlock, padded = s.padded_;
   const int32_t *features = features_ + first * (kTileRows + 1), *places = places_ + first * (kTileRows + 1);
@@ -191,35 +200,52 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
   const uint32_t* start = s.start_ + first_component;
   uint32_t* costs = costs_ + first_component;
   const T* coming = x.row(x.rows + block * kBlock * x.rows / s.width_);
-  for (int i = 0, entry = 0, rows = x.rows; i < rows; i++, costs += padded) {
-    if (first_component == 0) prefetch<false>(coming + i * kBlock, kBlock);  // the next tile, in order
-    Vec<uint32_t> sum[Vectors];
+  for (int i = 0, entry = 0, rows = x.rows; i < rows; i += R, costs += R * padded) {
+    if (first_component == 0) prefetch<false>(coming + i * kBlock, R * kBlock);  // the next tile, in order
+    Vec<uint32_t> sum[R * Vectors];
     Vec<uint16_t> tolls[kTollVectors] = {};
-    PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] = load((block ? costs : start) + v * kInts);
-    for (const int end = ends[i + 1]; entry < end; entry++) {
-      const int32_t* unit = reinterpret_cast<const int32_t*>(weights + places[entry]);
-      const Ints feature = splat(features[entry]);
-      PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] += dot_pairs(feature, load(unit + v * kInts));
-      if constexpr (Rectified)
-        PYIG_UNROLL for (int v = 0; v < kTollVectors; v++) tolls[v] +=
-            Vec<uint16_t>(load(unit + (Vectors + v) * kInts));
+    const auto at = [=](int j) { return j / Vectors * padded + j % Vectors * kInts; };
+    PYIG_UNROLL for (int j = 0; j < R * Vectors; j++) sum[j] =
+        load(block ? costs + at(j) : start + j % Vectors * kInts);
+    if constexpr (Dense) {
+      const int n = ends[1];
+      for (int d = 0; d < n; d++) {
+        const int32_t* unit = reinterpret_cast<const int32_t*>(weights) + d * Vectors * kInts;
+        PYIG_UNROLL for (int j = 0; j < R * Vectors; j++) {
+          sum[j] += dot_pairs(splat(features[(i + j / Vectors) * n + d]), load(unit + j % Vectors * kInts));
+        }
+      }
+    } else {
+      for (const int end = ends[i + 1]; entry < end; entry++) {
+        const int32_t* unit = reinterpret_cast<const int32_t*>(weights + places[entry]);
+        const Ints feature = splat(features[entry]);
+        PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] += dot_pairs(feature, load(unit + v * kInts));
+        if constexpr (Rectified)
+          PYIG_UNROLL for (int v = 0; v < kTollVectors; v++) tolls[v] +=
+              Vec<uint16_t>(load(unit + (Vectors + v) * kInts));
+      }
     }
-    PYIG_UNROLL for (int v = 0; v < Vectors; v++) {
-      if constexpr (Rectified) sum[v] += dot_pairs(Ints(tolls[v / 2]), splat(per_toll << v % 2 * 16));
-      store(costs + v * kInts, sum[v]);
+    PYIG_UNROLL for (int j = 0; j < R * Vectors; j++) {
+      if constexpr (Rectified) sum[j] += dot_pairs(Ints(tolls[j / 2]), splat(per_toll << j % 2 * 16));
+      store(costs + at(j), sum[j]);
     }
   }
 }
 
 template <class T>
 void Screen::Bounds::compute(const Tile<T>& x) {
-  with_flag(screen_.rectified_, [&](auto rectified) {
-    list<rectified>(x);
+  const auto run = [&]<bool Rectified, bool Dense>() {
+    list<Rectified, Dense>(x);
     with_count<kPanelVectors>(screen_.panel_ / kInts, [&]<int V>() {
       for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_)
-        for (int64_t block = 0; block * kBlock < screen_.width_; block++) add_block<rectified, V>(x, k, block);
+        for (int64_t block = 0; block * kBlock < screen_.width_; block++) add_block<Rectified, Dense, V>(x, k, block);
     });
-  });
+  };
+  if (screen_.rectified_) return run.template operator()<true, false>();
+  const int rows = std::min(x.rows, 4);  // the first rows speak for the tile
+  int64_t zeros = 0;
+  for (int i = 0; i < rows; i++) zeros += std::count(x.row(i), x.row(i) + x.width, T(0));
+  zeros < 0.33 * rows* x.width ? run.template operator()<false, true>() : run.template operator()<false, false>();
 }
 
 int Screen::Bounds::favourite(int row) const {

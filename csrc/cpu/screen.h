@@ -42,9 +42,9 @@ class Screen {
     Buffer<uint32_t> costs_;     // (row, padded K)
     double ceiling_[kTileRows];  // a row's bound is this, less cost / per_nat
 
-    template <bool Rectified, class T>
+    template <bool Rectified, bool Dense, class T>
     void list(const Tile<T>&);
-    template <bool Rectified, int Vectors, class T>
+    template <bool Rectified, bool Dense, int Vectors, class T>
     void add_block(const Tile<T>&, int64_t first_component, int64_t block);
   };
 
