@@ -83,7 +83,7 @@ class Buckets {
       : K_(K),
         D_(x.cols),
         rectified_(rectified),
-        reader_(x, std::max<int64_t>(kQueue, kWindowBytes / (round_up(x.cols, kInts) * sizeof(T)))),
+        reader_(x, std::max<int64_t>({kQueue, 8 * K, kWindowBytes / (round_up(x.cols, kInts) * int(sizeof(T)))})),
         rows_(K * kStride),
         weights_(K * kStride),
         sizes_(K, 0),
@@ -127,8 +127,8 @@ class Buckets {
   }
 
  private:
-  // Waiting rows should still be in the last-level cache when they are summed.
-  static constexpr int64_t kWindowBytes = 4 << 20;
+  // Waiting rows should still be in a near cache when they are summed, unless that leaves each bucket too few.
+  static constexpr int64_t kWindowBytes = 1 << 20;
   static constexpr int W = kLanes<T>, kCapacity = 128, kAhead = 16;
   static constexpr int kStride = kCapacity + kAhead;  // not a power of two, which would crowd one cache set
   int64_t K_, D_;
