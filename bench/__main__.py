@@ -78,6 +78,7 @@ def main() -> None:
         parser.error(f"no section {', '.join(unknown)}")
     restart_with_fair_libraries(arguments.avx2)
     warnings.simplefilter("ignore", ConvergenceWarning)
+    warnings.filterwarnings("ignore", module="pytorch_lightning")
     threadpoolctl.threadpool_limits(torch.get_num_threads())
     flops, bandwidth = limits()
     machine = {

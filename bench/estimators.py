@@ -78,15 +78,17 @@ def fit(folder: Path | None) -> Iterator[Result]:
         name, times, scores = f"{layer.name} D={layer.x.shape[1]} K={layer.K}", {}, {}
         for peer in PEERS if layer.x.shape[1] <= 64 else ["scikit-learn", "torchgmm"]:  # pomegranate takes minutes
             times[peer], scores[peer] = _fit_peer(peer, layer)
+        goal = scores[min(times, key=lambda peer: times[peer].seconds)]
         note = ", ".join(f"{who} {s:.2f}" for who, s in {"pyig": _fit(layer).score(layer.held_out), **scores}.items())
         yield Result(f"{name}, to its own end", race({"pyig": functools.partial(_fit, layer)}, 3) | times, note)
-        goal = scores[min(times, key=lambda peer: times[peer].seconds)]
         enough = (
             n for n in (1, 2, 3, 5, 8, 12, 16, 20, 25, 32, 40, 60, 100) if _fit(layer, n).score(layer.held_out) >= goal
         )
         if passes := next(enough, None):
             ours = race({"pyig": functools.partial(_fit, layer, passes)}, 3)
             yield Result(f"{name}, to the fastest peer's held-out score", ours | times, f"{passes} passes")
+        else:
+            print(f"| {name}: pyig never reaches the fastest peer's held-out score | | | | | |")
 
 
 def calls(_: Path | None) -> Iterator[Result]:
@@ -114,6 +116,7 @@ def memory(_: Path | None) -> Iterator[Result]:
         mapped.reshape(10, *x.shape)[:] = x
         for algorithm in ("batch", "online"):
             model = pyig.RectifiedMixture(64, algorithm=algorithm, max_iter=3, tol=0, random_state=0)
+            model.fit(mapped[: len(x)])  # the first call's imports and thread stacks would count as its memory
             sizes = {"pyig": mapped[: len(x)], "ten times the rows": mapped}
             times = race({who: functools.partial(model.fit, rows) for who, rows in sizes.items()}, rounds=1)
             yield Result(f"N={len(x):,} D=64 float16, {algorithm}", times)
