@@ -58,8 +58,9 @@ def chart(sections: dict[str, list[Result]], path: Path) -> None:
     figure = Figure(figsize=(9, 0.24 * sum(heights) + 0.6), layout="constrained")
     axes = figure.subplots(len(sections), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
     for ax, (name, results) in zip(axes, sections.items(), strict=True):
-        bars = ax.barh([r.case for r in results], [r.ratio - 1 for r in results], left=1, log=True)
-        ax.bar_label(bars, [f"{r.ratio:.1f}× {r.rival}" for r in results], padding=3, fontsize=7)
+        ax.barh([r.case for r in results], [r.ratio - 1 for r in results], left=1, log=True)
+        for row, r in enumerate(results):
+            ax.text(1.05 * max(r.ratio, 1), row, f"{r.ratio:.1f}× {r.rival}", va="center", fontsize=7)
         ax.axvline(1, color="black", linewidth=0.8)
         ax.set(title=name, xlim=(0.2, 1000), ylim=(len(results) - 0.4, -0.6))
         ax.tick_params(labelsize=7)
