@@ -1,8 +1,8 @@
 """The time to choose and draw graphs from a fitted atlas, beside one forward-and-backward pass of its network.
 
-python -m bench.graphs vgg16.atlas zebra photo.jpg
+python -m bench.graphs vgg16.tv_in1k photos/ FILE zebra photo.jpg
 
-The atlas must remember its model and its photos, as one from `pyig fit timm:NAME` does. Else name the model last.
+FILE is the atlas that `bench.atlas_fit --keep` left for that model and those photos.
 """
 
 import statistics
@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 import pyig
+from bench.photos import network_and_photos
 
 
 def report(name: str, work: Callable[[], object], repeats: int = 5) -> float:
@@ -28,17 +29,21 @@ def report(name: str, work: Callable[[], object], repeats: int = 5) -> float:
     return statistics.median(times)
 
 
-def main(stored: str, target: str, photo: str, name: str | None = None) -> None:
-    atlas = pyig.load(stored, name)
+def main(name: str, photos: str, stored: str, target: str, photo: str) -> None:
+    model, dataset = network_and_photos(name, photos)
+    load = partial(pyig.load, stored, model, photos, dataset.transform)
     print("| | first | median |\n|---|---|---|")
+    report("load", load)
+    atlas = load()
     with tempfile.TemporaryDirectory() as folder:
+        report("save", lambda: atlas.save(Path(folder, "atlas"), overwrite=True))
 
         def by_likelihood(kind: str) -> None:
             atlas.class_graph(target, rank="likelihood").save(Path(folder, f"graph.{kind}"))
 
         for kind in ("svg", "pdf", "png"):
             report(f"class graph by likelihood, to {kind}", partial(by_likelihood, kind))
-        model, example = atlas.fitted.network.model, atlas.fitted.input(photo)
+        example = atlas.fitted.input(photo)
 
         def one_pass() -> None:
             x = example[None].requires_grad_()
@@ -52,6 +57,6 @@ def main(stored: str, target: str, photo: str, name: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (4, 5):
+    if len(sys.argv) != 6:
         sys.exit(__doc__)
     main(*sys.argv[1:])
