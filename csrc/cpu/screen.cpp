@@ -245,7 +245,8 @@ void Screen::Bounds::compute(const Tile<T>& x) {
   const int rows = std::min(x.rows, 4);  // the first rows speak for the tile
   int64_t zeros = 0;
   for (int i = 0; i < rows; i++) zeros += std::count(x.row(i), x.row(i) + x.width, T(0));
-  zeros < 0.33 * rows* x.width ? run.template operator()<false, true>() : run.template operator()<false, false>();
+  const bool dense = zeros < 0.33 * rows * x.width;
+  dense ? run.template operator()<false, true>() : run.template operator()<false, false>();
 }
 
 int Screen::Bounds::favourite(int row) const {
