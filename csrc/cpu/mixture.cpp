@@ -103,6 +103,18 @@ bool gather_stats(const Context& context, int parts, const Matrix& x, bool recti
   return ok;
 }
 
+// Whether some unit's weighted squares are so small that float32 may have lost them.
+bool faint(const Stats stats, bool rectified) {
+  double found = 0;
+#pragma omp simd reduction(+ : found)
+  for (int64_t i = 0; i < stats.K * stats.D; i++) {
+    const Moments m = stats.get(i);
+    const bool any = (m.positives > 0) & (rectified | (m.mean != 0) | (m.positives < 1e-9));
+    found += any & (m.scatter + 1e-12 * m.positives * m.mean * m.mean < 1e-34) ? 1.0 : 0.0;
+  }
+  return found > 0;
+}
+
 }  // namespace
 
 bool log_prob(const Context& context, Mixture& mixture, Matrix x, double margin, Matrix out) {
@@ -195,13 +207,15 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
 
 bool weighted_stats(const Context& context, Matrix x, Matrix weights, bool rectified, Stats out) {
   return in_least_precision(fits_float(x.dtype) && fits_float(weights.dtype), [&]<class T>(T) {
-    return gather_stats<T>(context, parts_for(context, x, out.K), x, rectified, out, [&](auto& buckets, Part part) {
+    const auto fill = [&](auto& buckets, Part part) {
       Reader<T> reader(weights, kTileRows);
       return each_tile(part, [&](int64_t begin, int rows) {
         const Tile<T> tile = buckets.read(begin, rows), weight = reader.read(begin, rows);
         return tile.valid(rectified) && weight.valid(true) && (buckets.add_all(tile, weight), true);
       });
-    });
+    };
+    return gather_stats<T>(context, parts_for(context, x, out.K), x, rectified, out, fill) &&
+           (sizeof(T) == 8 || !faint(out, rectified));
   });
 }
 

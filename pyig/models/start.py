@@ -39,7 +39,7 @@ def begin(
         stats = list(map(_cluster_stats, layers, [weight] * len(K), centres, rectified))
         if not all(s.count.sum() > 0 for s in stats):  # how a GPU reports a bad value
             raise ValueError("The statistics of X are not finite.")
-    priors = list(map(_choose_prior, stats))
+    priors = list(map(_choose_prior, stats, (x.dtype for x in layers)))
     no_pairs = [stats[0].count.new_zeros(K[i : i + 2]) for i in range(len(K) - 1)]
     stds = [prior.variance.sqrt().expand_as(c) for prior, c in zip(priors, centres, strict=True)]
     # The start always has its prior: within a sample's cluster, many units are constant by chance.
@@ -183,7 +183,7 @@ def _cluster_stats(x: Tensor, weight: Tensor | None, centres: Tensor, rectified:
     return reduce(add, map(gather, range(0, len(x), step)))
 
 
-def _choose_prior(stats: ops.Stats) -> ops.Prior:
+def _choose_prior(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
     """Each unit's variance within clusters, and its firing rate.
 
     The variance of all rows pooled would blur narrow clusters that lie far apart.
@@ -194,12 +194,13 @@ def _choose_prior(stats: ops.Stats) -> ops.Prior:
     within = (stats.scatter + of_zeros).sum(0) / n
     size = (stats.mean**2 * stats.positives).sum(0) / n
     # A unit that is constant, but for rounding, or that rarely fires says nothing of its scale.
-    known = (within > 1e-30 * size) & (firings >= (0.01 * n).clamp_max(30))
+    rounding = 1e-16 if dtype == torch.float32 or dtype.itemsize < 4 else 1e-30
+    known = (within > rounding * size) & (firings >= (0.01 * n).clamp_max(30))
     if known.any():
         layer = within[known].median()
     else:  # every row sits on its centre
         values = stats.mean * (stats.positives > 0)
         present = values[stats.count > 0]
         layer = 1e-6 * (present - present[0]).square().mean() + within.mean()
-        layer = layer if layer > 1e-30 * size.mean() else 1e-6 * size.mean() if size.any() else n.new_ones(())
+        layer = layer if layer > rounding * size.mean() else 1e-6 * size.mean() if size.any() else n.new_ones(())
     return ops.Prior(torch.where(known, within, layer), firings / n + 1e-3)

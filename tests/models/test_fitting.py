@@ -191,6 +191,20 @@ def test_online_em_nears_batch_em_in_five_passes(Mixture):
     assert online.score(held_out) - floor > 0.98 * (batch - floor)
 
 
+def test_a_constant_float32_column_is_as_wide_with_weights_as_without():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 4)).astype(np.float32)
+    x[:, 1] = 0.1
+    plain, weighted = (GaussianMixture().fit(x, sample_weight=w) for w in (None, rng.random(2000) + 0.5))
+    assert weighted.stds_ == pytest.approx(plain.stds_, rel=0.1)
+
+
+def test_float32_rows_at_a_tiny_scale_fit_as_they_do_at_their_own():
+    x = check.draw_mixture(2000, 4, 3, False, 5)[0]
+    own, tiny = (GaussianMixture(3, random_state=0).fit(rows) for rows in (x, x * 2.0**-90))
+    torch.testing.assert_close(tiny.stds_ * 2.0**90, own.stds_, atol=0, rtol=1e-3)
+
+
 def test_a_constant_step_is_the_papers_running_mean():
     batches = np.random.default_rng(0).normal(size=(3, 100, 2))
     model = GaussianMixture(step_size=0.25, prior=0)

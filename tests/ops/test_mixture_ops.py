@@ -99,6 +99,28 @@ def test_any_scale(backend, rectified, scale):
     assert_all_agree(x * scale, log_weight, mean * scale, std * scale, rectified)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e-17, 1e15, 1e30])
+@pytest.mark.parametrize("weight", [1e-30, 1, 1e30])
+def test_sums_whose_squares_leave_float32(backend, rectified, scale, weight):
+    x, *_ = draw(backend, 300, 9, 3, rectified)
+    weights = torch.rand(300, 3, generator=torch.Generator().manual_seed(0)).to(backend)
+    assert check.weighted_stats_error(x * scale, weights * weight, rectified) <= 1
+
+
+def test_weights_of_every_size_on_rows_far_apart(backend, rectified):
+    generator = torch.Generator().manual_seed(0)
+    x, weights = 1000 + torch.randn(700, 8, generator=generator), torch.rand(700, 3, generator=generator)
+    x[::7], weights[::7] = 1e7, 1e-20
+    x[:40], weights[:40] = 1, 1e-12
+    assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
+
+
+def test_constant_units(backend, rectified):
+    x = torch.tensor([0.1, 1 / 3, 255, 7e5], device=backend).expand(900, -1)
+    weights = torch.rand(900, 2, generator=torch.Generator().manual_seed(0)).to(backend)
+    assert check.weighted_stats_error(x, weights, rectified) <= 1
+
+
 def test_deep_tails_dead_units_and_empty_components(backend):
     x, log_weight, mean, std = draw(backend, 300, 40, 32, True)
     mean[:, :4], mean[:, 4:8] = -40 * std[:, :4], 40 * std[:, 4:8]
