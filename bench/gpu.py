@@ -1,6 +1,6 @@
 """The CUDA kernels against the matrix-product baseline, in one run: python -m bench.gpu
 
-It needs no data. Rows are drawn with the share of non-zeros of VGG-16's pool1, pool3 and pool5, from a continuous
+Without --data, rows are drawn with the share of non-zeros of VGG-16's pool1, pool3 and pool5, from a continuous
 distribution, so that the clusters fitted to them overlap. Each baseline is timed at its best chunk size.
 """
 
@@ -10,146 +10,158 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from bench import baseline
-from pyig import RectifiedMixture, check, ops, reference
+import pyig
+from bench import baseline, data, kernels
+from bench.kernels import FAMILY, require
+from bench.timing import Call
+from pyig import check, ops
 
-LAYERS = [(64, 64, 0.63), (256, 256, 0.33), (512, 512, 0.15)]  # D, K, the share of non-zeros
+DRAWN = [(64, 64, 0.63), (256, 256, 0.33), (512, 512, 0.15)]  # D, K, the share of non-zeros
 CHUNKS = [2**15, 2**17, 2**20]
-CHECKED_ROWS = 8192
-PASSES = 20
+ROWS, CHECKED_ROWS, PASSES = 1_000_000, 4096, 20
+Race = tuple[str, Call, Callable[..., object], list[tuple[Any, ...]]]  # a name, ours, theirs, and ways to call theirs
 
 
-def milliseconds(work: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
+def milliseconds(work: Call, repeats: int = 7) -> float:
     """The median, from the call until the device is idle, after one run that is not counted."""
     times = []
     for _ in range(1 + repeats):
         started = time.perf_counter()
         work()
-        torch.get_device_module(device).synchronize(device)
+        torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - started))
     return statistics.median(times[1:])
 
 
-def activations(N: int, D: int, density: float, device: torch.device) -> Tensor:
-    """Rectified mixes of a few causes, with noise, in rows of uneven strength and units of uneven firing rate."""
-    normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
-    y = torch.addmm(normal(N, D), normal(N, 12), normal(12, D), beta=0.5, alpha=12**-0.5).add_(0.4 * normal(D))
-    return y.sub_(y[:1000].quantile(1 - density)).relu_().mul_((0.3 * normal(N, 1)).exp())
-
-
 @contextmanager
-def products(precision: str) -> Iterator[None]:
-    torch.set_float32_matmul_precision(precision)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
+def tensor_float_32() -> Iterator[None]:
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
-def variants(function: Callable[..., Any], compiled: bool) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each form of a baseline, with its precision in force while the caller holds it."""
-    for name, precision in (("float32", "highest"), ("TF32", "high")):
-        with products(precision):
-            yield name, function
-            if compiled:
-                torch.compiler.reset()
-                yield f"{name}, torch.compile", torch.compile(function, dynamic=False)
+def drawn(D: int, density: float) -> Tensor:
+    """Rectified mixes of a few causes, with noise, in rows of uneven strength and units of uneven firing rate."""
+    normal = partial(torch.randn, generator=torch.Generator("cuda").manual_seed(0), device="cuda")
+    y = torch.addmm(normal(ROWS, D), normal(ROWS, 12), normal(12, D), beta=0.5, alpha=12**-0.5).add_(0.4 * normal(D))
+    return y.sub_(y[:1000].quantile(1 - density)).relu_().mul_((0.3 * normal(ROWS, 1)).exp())
 
 
-def show(name: str, taken: float, ours: float, error: str) -> None:
-    print(f"| {name} | {taken:.2f} | {taken / ours:.1f}× | {error} |", flush=True)
+def repeated(x: Tensor) -> Tensor:
+    return x.cuda().repeat(ROWS // len(x), 1)
 
 
-def heading(title: str, error: str) -> None:
-    print(f"\n{title}\n\n| | ms | over pyig's | {error} |\n|---|---|---|---|")
+@cache
+def cases(folder: Path | None) -> list[tuple[str, Tensor, tuple[Any, ...]]]:
+    if folder:
+        layers = [(layer.name, layer.K, repeated(layer.x)) for layer in data.layers(folder)]
+    else:
+        layers = [("drawn", K, drawn(D, density)) for D, K, density in DRAWN]
+    found = []
+    for name, K, x in layers:
+        for rectified in (True, False) if x.min() >= 0 else (False,):
+            mixture = kernels.fitted(data.Layer(name, K, x[: data.ROWS], x[:0]), rectified)
+            found.append((f"{name} D={x.shape[1]} K={K} {FAMILY[rectified]}", x, mixture))
+    return found
 
 
-def time_mixture_stats(x: Tensor, model: RectifiedMixture, compiled: bool) -> None:
-    mixture, some = (model.weights_.log(), model.means_, model.stds_, True), x[:CHECKED_ROWS]
-    joint = mixture[0] + reference.log_prob(some, *mixture[1:])
-    wanted, live = joint.softmax(1).sum(0), (joint.softmax(1) > 1e-7).sum(1).double().mean()
-
-    def error(stats: Any) -> str:
-        nats = (stats.log_likelihood - joint.logsumexp(1).sum()).abs() / len(some)
-        return f"{(stats.count - wanted).abs().max():.1e} rows, {nats:.1e} nats a row"
-
-    shape = f"N = {len(x):,}, D = {x.shape[1]}, K = {len(wanted)}"
-    heading(
-        f"mixture_stats: {shape}; {(some > 0).float().mean():.0%} non-zero, {live:.1f} live posteriors a row", "error"
-    )
-    ours = milliseconds(partial(ops.mixture_stats, x, *mixture), x.device)
-    verdict = "within" if check.mixture_stats_error(some, *mixture) <= 1 else "OUTSIDE"
-    show("pyig", ours, ours, f"{error(ops.mixture_stats(some, *mixture))}; {verdict} the tolerance")
-    chunk = best_chunk(x, mixture)
-    for name, function in variants(mixture_baseline, compiled):
-        taken = milliseconds(partial(function, x, mixture, chunk), x.device)
-        show(name, taken, ours, error(function(some, mixture, chunk)))
+def chunked(*arguments: Any) -> list[tuple[Any, ...]]:
+    return [(*arguments, chunk) for chunk in CHUNKS]
 
 
-def mixture_baseline(x: Tensor, mixture: tuple[Any, ...], chunk: int) -> baseline.Sums:
-    return baseline.mixture_stats(x, *mixture, chunk)
+def iteration(folder: Path | None) -> Iterator[Race]:
+    """One whole EM iteration on a million rows: pyig's exact M-step against the baseline's closed form"""
+    for name, x, mixture in cases(folder):
+        require(check.mixture_stats_error(x[:CHECKED_ROWS], *mixture) <= 1, name)
+        ours, theirs = ops.mixture_stats(x, *mixture), baseline.mixture_stats(x, *mixture, CHUNKS[0])
+        require((ours.count - theirs.count).abs().sum() < 0.01 * len(x), f"{name}: the baseline's counts")
+        call = partial(kernels.our_iteration, x, mixture, kernels.prior_of(x))
+        yield name, call, kernels.their_iteration, chunked(x, *mixture)
+    xs = [repeated(layer.x) for layer in data.dense_layers(folder)]
+    call, chain = kernels.our_hmm_iteration(xs)
+    yield "LayerHMM 4 x (D=512 K=40)", call, kernels.their_hmm_iteration, chunked(xs, *chain)
 
 
-def best_chunk(x: Tensor, mixture: tuple[Any, ...]) -> int:
-    return min(CHUNKS, key=lambda chunk: milliseconds(partial(mixture_baseline, x, mixture, chunk), x.device, 3))
+def fit(folder: Path | None) -> Iterator[Race]:
+    """A whole fit of 20 passes, with pyig's own start. The baseline is given its start"""
 
-
-def time_fit(x: Tensor, start: RectifiedMixture) -> None:
-    """Both go on from one start for the same number of passes. The baseline has the paper's update."""
-    given = {"weights_init": start.weights_, "means_init": start.means_, "stds_init": start.stds_}
-    model = RectifiedMixture(start.n_components, max_iter=PASSES, tol=0, **given)
-    mixture = start.weights_.log(), start.means_, start.stds_, True
-    chunk, reached = best_chunk(x, mixture), []
-
-    def fit_baseline() -> None:
-        now = mixture
+    def theirs(x: Tensor, log_weight: Tensor, mean: Tensor, std: Tensor, rectified: bool, chunk: int) -> None:
+        now: Any = log_weight, mean, std
         for _ in range(PASSES):
-            count, sums, _ = mixture_baseline(x, now, chunk)
-            now = *baseline.paper_update(count.double(), sums.double(), *now[1:]), True
-        reached[:] = now
+            now = kernels.their_iteration(x, *now, rectified, chunk)
 
-    heading(f"A whole fit of {PASSES} passes", "log-likelihood a row")
-    ours = milliseconds(partial(model.fit, x), x.device, 1)
-    show("pyig", ours, ours, f"{model.score(x[:CHECKED_ROWS]):.2f}")
-    taken = milliseconds(fit_baseline, x.device, 1)
-    show("float32", taken, ours, f"{reference.assign(x[:CHECKED_ROWS], *reached).log_likelihood.mean():.2f}")
+    for name, x, mixture in cases(folder):
+        if mixture[3]:
+            model = pyig.RectifiedMixture(len(mixture[0]), max_iter=PASSES, tol=0, random_state=0)
+            yield name, partial(model.fit, x), theirs, [(x, *mixture, CHUNKS[-1])]
 
 
-def time_forward_backward(N: int, device: torch.device, compiled: bool) -> None:
-    chain = check.draw_chain(N, [40] * 4, device)
-    wanted = reference.forward_backward([e[:CHECKED_ROWS] for e in chain[0]], *chain[1:])
+def chains(_: Path | None) -> Iterator[Race]:
+    """A million chains of L = 4 and K = 40"""
+    chain = check.draw_chain(ROWS, [40] * 4, torch.device("cuda"))
+    few = [e[:CHECKED_ROWS] for e in chain[0]], *chain[1:]
+    require(max(check.forward_backward_error(*few), check.viterbi_error(*few)) <= 1, "the chain ops")
+    yield "forward_backward", partial(ops.forward_backward, *chain), baseline.forward_backward, [tuple(chain)]
+    yield "viterbi", partial(ops.viterbi, *chain), baseline.viterbi, chunked(*chain)
 
-    def error(result: Any) -> str:
-        return f"{(result[0][:CHECKED_ROWS] - wanted.log_likelihood).abs().max():.1e} nats"
 
-    heading(f"forward_backward: N = {N:,}, L = 4, K = 40", "worst error")
-    ours = milliseconds(partial(ops.forward_backward, *chain), device)
-    show("pyig", ours, ours, error(ops.forward_backward(*chain)))
-    for name, function in variants(baseline.forward_backward, compiled):
-        show(name, milliseconds(partial(function, *chain), device), ours, error(function(*chain)))
+def gradient(folder: Path | None) -> Iterator[Race]:
+    """log_prob and its backward pass to mean and std, on 200,000 rows with a dense incoming gradient"""
+    for name, x, mixture in cases(folder):
+        x, grad = x[:200_000], torch.randn(200_000, len(mixture[0]), device="cuda")
+        require(check.gradient_error(x[:100], *mixture[1:], grad[:100]) <= 1, name)
+        ours, theirs = (partial(kernels.gradients, f) for f in (ops.log_prob, baseline.log_prob))
+        yield name, partial(ours, x, mixture, grad), theirs, [(x, mixture, grad)]
+
+
+def shapes(_: Path | None) -> Iterator[Race]:
+    """mixture_stats on drawn rows of many shapes, in separate and in wholly overlapping clusters"""
+    for name, *arguments in kernels.drawn_shapes():
+        x, *mixture = (t.cuda() if isinstance(t, Tensor) else t for t in arguments)
+        require(check.mixture_stats_error(x[:130], *mixture) <= 1, name)
+        yield name, partial(ops.mixture_stats, x, *mixture), baseline.mixture_stats, chunked(x, *mixture)
+
+
+def rivals(function: Callable[..., object], ways: list[tuple[Any, ...]], compiled: bool, repeats: int) -> list[float]:
+    """The baseline's times in float32 and TF32, and then the same under torch.compile."""
+    way = min(ways, key=lambda way: milliseconds(partial(function, *way), 2)) if len(ways) > 1 else ways[0]
+    times = []
+    for form in [function, torch.compile(function, dynamic=False)] if compiled else [function]:
+        torch.compiler.reset()
+        times.append(milliseconds(partial(form, *way), repeats))
+        with tensor_float_32():
+            times.append(milliseconds(partial(form, *way), repeats))
+    return times
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--device", type=torch.device, default="cuda", help="cpu tries out this script")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="torch.compile too")
-    args = parser.parse_args()
+    sections = {function.__name__: function for function in (iteration, fit, chains, gradient, shapes)}
+    parser = argparse.ArgumentParser("python -m bench.gpu", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; by default, all")
+    parser.add_argument("--data", type=Path, help="as for python -m bench; each layer's rows are repeated to a million")
+    parser.add_argument("--compile", action="store_true", help="also the baseline under torch.compile, which is slow")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"no section {', '.join(unknown)}")
     warnings.simplefilter("ignore", ConvergenceWarning)
-    print(torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "CPU", "torch", torch.__version__)
-    for D, K, density in LAYERS:
-        x = activations(args.rows, D, density, args.device)
-        model = RectifiedMixture(K, max_iter=5, random_state=0).fit(x)
-        time_mixture_stats(x, model, args.compile)
-        time_fit(x, model)
-    time_forward_backward(args.rows, args.device, args.compile)
+    warnings.filterwarnings("ignore", "TensorFloat32")
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    forms = ["float32", "TF32"] + ["float32, compiled", "TF32, compiled"] * arguments.compile
+    for section in arguments.sections or sections:
+        print(f"\n{section}: {sections[section].__doc__}.\n")
+        print(f"| case | pyig | {' | '.join(forms)} |\n{'|---' * (2 + len(forms))}|")
+        for name, ours, theirs, ways in sections[section](arguments.data):
+            repeats = 1 if section == "fit" else 7
+            own, times = milliseconds(ours, repeats), rivals(theirs, ways, arguments.compile, repeats)
+            print(f"| {name} | {own:.2f} ms | {' | '.join(f'{t / own:.1f}×' for t in times)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -81,15 +81,15 @@ def mixture_stats(folder: Path | None) -> Iterator[Result]:
         yield stats_race(*case)
 
 
-def _prior(x: Tensor) -> ops.Prior:
+def prior_of(x: Tensor) -> ops.Prior:
     return ops.Prior(x.var(0).double() + 1e-3, (x > 0).double().mean(0) + 1e-3)
 
 
-def _our_iteration(x: Tensor, mixture: tuple[Any, ...], prior: ops.Prior) -> object:
+def our_iteration(x: Tensor, mixture: tuple[Any, ...], prior: ops.Prior) -> object:
     return ops.maximize(ops.mixture_stats(x, *mixture), *mixture[1:], prior=prior)
 
 
-def _their_iteration(x: Any, log_weight: Any, mean: Any, std: Any, rectified: bool, chunk: int) -> object:
+def their_iteration(x: Any, log_weight: Any, mean: Any, std: Any, rectified: bool, chunk: int) -> object:
     sums = baseline.mixture_stats(x, log_weight, mean, std, rectified, chunk)
     return baseline.paper_update(sums.count, sums.sums, mean, std, rectified)
 
@@ -97,39 +97,49 @@ def _their_iteration(x: Any, log_weight: Any, mean: Any, std: Any, rectified: bo
 def iteration(folder: Path | None) -> Iterator[Result]:
     """One whole EM iteration on 50,000 rows: pyig's exact M-step against the baseline's closed form"""
     for name, x, mixture in cases(folder):
-        yield checked_race(name, x, mixture, functools.partial(_our_iteration, x, mixture, _prior(x)), _their_iteration)
+        yield checked_race(name, x, mixture, functools.partial(our_iteration, x, mixture, prior_of(x)), their_iteration)
     yield _hmm_iteration([layer.x for layer in data.dense_layers(folder)])
 
 
-def _hmm_iteration(xs: list[Tensor]) -> Result:
+def our_hmm_iteration(xs: list[Tensor]) -> tuple[Call, tuple[Any, ...]]:
+    """One pass of a fitted LayerHMM, and its parameters as the baseline takes them."""
     model = pyig.LayerHMM(40, max_iter=10, tol=0, random_state=0, warm_start=True).fit(xs)
     chain = model.weights_.log(), [t.log() for t in model.transitions_], model.means_, model.stds_
-    total = baseline.chain_stats(xs, *chain, 2048)[0][0].log_likelihood
+    total = baseline.chain_stats(xs, *chain, 2048 if xs[0].is_cpu else 2**17)[0][0].log_likelihood
     require(abs(total / len(xs[0]) - model.score(xs)) < 0.05, "LayerHMM")
+    return functools.partial(model.set_params(max_iter=1).fit, xs), chain
 
-    def theirs(xs: Any, initial: Any, transitions: Any, means: Any, stds: Any, chunk: int) -> object:
-        layers, pairs = baseline.chain_stats(xs, initial, transitions, means, stds, chunk)
-        new = [baseline.paper_update(*sums[:2], *old, True) for sums, *old in zip(layers, means, stds, strict=True)]
-        return new, [p / p.sum(1)[:, None] for p in pairs]
 
-    variant, call = best_baseline(theirs, xs, *chain)
-    model.set_params(max_iter=1)
-    times = race({"pyig": lambda: model.fit(xs), "baseline": call})
+def their_hmm_iteration(xs: Any, initial: Any, transitions: Any, means: Any, stds: Any, chunk: int) -> object:
+    layers, pairs = baseline.chain_stats(xs, initial, transitions, means, stds, chunk)
+    new = [baseline.paper_update(*sums[:2], *old, True) for sums, *old in zip(layers, means, stds, strict=True)]
+    return new, [p / p.sum(1)[:, None] for p in pairs]
+
+
+def _hmm_iteration(xs: list[Tensor]) -> Result:
+    ours, chain = our_hmm_iteration(xs)
+    variant, call = best_baseline(their_hmm_iteration, xs, *chain)
+    times = race({"pyig": ours, "baseline": call})
     return Result("LayerHMM 4 x (D=512 K=40)", times, variant, 12.0 * 40 * sum(x.numel() for x in xs), 4 * xs[0].nbytes)
 
 
-def shapes(_: Path | None) -> Iterator[Result]:
-    """mixture_stats on drawn rows of many shapes, in separate and in wholly overlapping clusters"""
+def drawn_shapes() -> Iterator[tuple[Any, ...]]:
+    """A name, and the arguments of mixture_stats."""
     sizes = [(1, 64, 64), (100, 512, 512), (1000, 33, 17), (10**7, 8, 2), (500_000, 8, 16), (100_000, 8, 2048)]
     sizes += [(20_000, 4096, 2), (3000, 4096, 256), (50_001, 67, 37), (10_000, 512, 512)]
     for N, D, K in sizes:
         for apart, rectified in ((3.0, True), (0.01, True), (0.01, False)):
-            x, *mixture = check.draw_mixture(N, D, K, rectified, apart)
             name = f"N={N:,} D={D} K={K} {FAMILY[rectified]}, {'separate' if apart > 1 else 'overlapping'}"
-            yield stats_race(name, x, (*mixture, rectified))
+            yield name, *check.draw_mixture(N, D, K, rectified, apart), rectified
 
 
-def _gradients(log_prob: Any, x: Tensor, mixture: tuple[Any, ...], grad: Tensor) -> tuple[Tensor, ...]:
+def shapes(_: Path | None) -> Iterator[Result]:
+    """mixture_stats on drawn rows of many shapes, in separate and in wholly overlapping clusters"""
+    for name, x, *mixture in drawn_shapes():
+        yield stats_race(name, x, tuple(mixture))
+
+
+def gradients(log_prob: Any, x: Tensor, mixture: tuple[Any, ...], grad: Tensor) -> tuple[Tensor, ...]:
     leaves = [t.float().requires_grad_() for t in mixture[1:3]]
     return torch.autograd.grad(log_prob(x, *leaves, mixture[3]), leaves, grad)
 
@@ -141,7 +151,7 @@ def gradient(folder: Path | None) -> Iterator[Result]:
         require(check.gradient_error(x[:100], *mixture[1:], grad[:100]) <= 1, name)
         functions = {"pyig": ops.log_prob, "baseline": baseline.log_prob}
         yield Result(
-            name, race({who: functools.partial(_gradients, f, x, mixture, grad) for who, f in functions.items()})
+            name, race({who: functools.partial(gradients, f, x, mixture, grad) for who, f in functions.items()})
         )
 
 
@@ -188,9 +198,9 @@ def threads(folder: Path | None) -> Iterator[Result]:
 
     def on(n: int, *arguments: Any) -> None:
         torch.set_num_threads(n)
-        _our_iteration(*arguments)
+        our_iteration(*arguments)
 
     for name, x, mixture in cases(folder):
-        calls = {who: functools.partial(on, n, x, mixture, _prior(x)) for who, n in (("pyig", 2), ("one thread", 1))}
+        calls = {who: functools.partial(on, n, x, mixture, prior_of(x)) for who, n in (("pyig", 2), ("one thread", 1))}
         yield Result(name, race(calls, rounds=3))
     torch.set_num_threads(before)
