@@ -37,13 +37,6 @@ struct Unit {
 };
 
 template <class T>
-PYIG_INLINE Unit<T> make_unit(double mean, double std, double toll) {
-  const double scale = kSqrtHalf / std;
-  const bool likely_on = mean > 0;
-  return {T(mean), T(scale), T((mean - double(T(mean))) * scale), T(likely_on ? 0 : toll), T(likely_on ? toll : 0)};
-}
-
-template <class T>
 PYIG_INLINE bool unit_in_range(double mean, double std) {
   return (std::fabs(mean) <= kLargest<T>)&(std >= 1 / kLargest<T>)&(std <= kLargest<T>);
 }
@@ -52,6 +45,10 @@ PYIG_INLINE bool unit_in_range(double mean, double std) {
 // where u = x - centre.
 struct Sums {
   double zeros, positives, first, second;
+
+  PYIG_INLINE Sums operator+(Sums s) const {
+    return {zeros + s.zeros, positives + s.positives, first + s.first, second + s.second};
+  }
 };
 
 // The same sums, about a centre that is `shift` higher.
@@ -64,9 +61,8 @@ struct UnitGradient {
   double mean, std;
 };
 
-// The gradient of Σ weight · log p(x), from sums about a centre near the mean.
-PYIG_INLINE UnitGradient unit_gradient(Sums s, double centre, double mean, double std) {
-  s = recentred(s, mean - centre);
+// The gradient of Σ weight · log p(x), from sums about the mean.
+PYIG_INLINE UnitGradient unit_gradient(Sums s, double mean, double std) {
   const double tau = 1 / std, gamma = mean * tau, pull = s.zeros * Tails(gamma).hazard(gamma);
   return {tau * (tau * s.first - pull), tau * (tau * tau * s.second - s.positives + pull * gamma)};
 }

@@ -101,7 +101,7 @@ bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matri
       const double *mean = mixture.mean, *std = mixture.std;
       PYIG_VECTORISE for (int64_t i = part.begin; i < part.end; i++) {
         const Sums s{total[i], total[size + i], total[2 * size + i], total[3 * size + i]};
-        const UnitGradient g = unit_gradient(s, mean[i], mean[i], std[i]);
+        const UnitGradient g = unit_gradient(s, mean[i], std[i]);
         grad_mean[i] = g.mean, grad_std[i] = g.std;
       }
       return true;

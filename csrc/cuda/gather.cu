@@ -1,163 +1,229 @@
+#include <bit>
+
 #include "cuda/gather.cuh"
+#include "cuda/running.cuh"
 
 namespace pyig {
 namespace {
 
-constexpr int kGatherWarps = 4, kMostParts = 256;
-constexpr int kLoads = 16;  // that a lane has in flight
+constexpr int kGatherWarps = 4, kMostParts = 2048, kMergeWarps = 16;
+constexpr int kQueued = 8 * kWarp;
 
-struct Entry {
-  int64_t offset;  // of the row in x
-  double weight;
-};
-using Queue = Entry[2 * kWarp];
+// Some marked rows of one component. The rest of it repeats the first row, with no weight.
+struct alignas(16) Queue {
+  double weights[kQueued];
+  float lifted[kQueued];
+  int rows[kQueued];
 
-// One unit's sums, in float64. Unless it is given, the centre follows the heaviest row so far, to within a factor
-// of 2. The squares about it then exceed the scatter by at most 2n times, wherever the data lie.
-struct Running {
-  Sums sums = {};
-  double centre = 0, bar = 0;
-
-  PYIG_DEVICE void add(double x, double weight, bool rectified) {
-    if (rectified && !(x > 0)) {
-      sums.zeros += weight;
-      return;
+  // Reads the weights of the rows that have been found, and gives their sum.
+  PYIG_DEVICE double weigh(const Matrix& from, int k, int queued) {
+    Elements<double, kQueued / kWarp> elements;
+    double own[kQueued / kWarp], sum = 0;
+    elements.load(from, (queued - lane() + kWarp - 1) / kWarp,
+                  [&](int i) { return place(from, rows[i * kWarp + lane()], k); });
+    elements.convert(from, own);
+    PYIG_UNROLL
+    for (int i = 0; i < kQueued / kWarp; i++) {
+      const int at = i * kWarp + lane();
+      if (at >= queued && at) rows[at] = rows[0];
+      weights[at] = own[i], lifted[at] = float(own[i]) * Running<float, true>::kLift, sum += own[i];
     }
-    if (weight > bar) sums = recentred(sums, x - centre), centre = x, bar = 2 * weight;
-    const double u = x - centre, weighted = weight * u;
-    sums.positives += weight, sums.first += weighted, sums.second += weighted * u;
+    return across_lanes(sum, Add{});
   }
 };
 
-// A warp takes one component, one part of the rows and a slab of 32 U units, whose sums stay in its lanes'
-// registers. First each lane follows its own word of marks and queues the rows that it finds. Then all lanes read
-// those rows together, along the units.
-template <int U>
-__global__ void __launch_bounds__(kGatherWarps* kWarp, U == 2 ? 4 : 3)
-    gather(const Matrix x, const Matrix weights, const uint32_t* marks, int64_t pitch, bool rectified,
-           const double* centres, int64_t slabs, Parts parts) {
-  constexpr int kRows = kLoads / U;
-  const int64_t task = grid_thread() / kWarp, component = task / slabs, K = weights.cols, k = component % K;
-  if (component >= parts.sums.K) return;
-  const int64_t words = ceil_div(x.rows, kWarp), share = ceil_div(words, parts.count);
-  const int64_t begin = component / K * share, end = smaller(begin + share, words);
-  const int64_t unit = task % slabs * U * kWarp + lane();
-  Queue& queue = shared_memory<Queue>()[warp()];
+// The marked rows of one component, in one part.
+class Finder {
+ public:
+  PYIG_DEVICE Finder(const uint64_t* marks, int begin, int end) : marks_(marks), at_(begin - kWarp), end_(end) {
+    look_ahead();
+  }
 
-  Running running[U];
-  PYIG_UNROLL
-  for (int u = 0; u < U; u++)
-    if (centres && unit + u * kWarp < x.cols)
-      running[u].centre = centres[k * x.cols + unit + u * kWarp], running[u].bar = kInfinity;
-
-  double count = 0;
-  int queued = 0;
-  bool any = false;
-  unsigned word = 0;
-  for (int64_t at = begin - kWarp;;) {
-    unsigned found = __ballot_sync(kAllLanes, word);
-    if (!found && (at += kWarp) < end) {
-      word = at + lane() < end ? marks[k * pitch + at + lane()] : 0;
-      continue;
-    }
-    if (word) {
-      const int64_t row = (at + lane()) * kWarp + __ffs(word) - 1;
-      const double weight = read(weights, row, k);
-      queue[queued + __popc(found & ((1u << lane()) - 1))] = {row * x.row_stride, weight};
-      count += weight, word &= word - 1;
-    }
-    queued += __popc(found);
-    if (found && queued < kWarp) continue;
-
-    __syncwarp();
-    for (int first = 0; first < queued; first += kRows) {
-      Elements<double, kLoads> elements;  // units past the last repeat it, and are never stored
-      elements.load(x, (queued - first) * U, [&](int i) {
-        return queue[first + i / U].offset + smaller(unit + i % U * kWarp, x.cols - 1) * x.col_stride;
-      });
-      double values[kLoads];
-      elements.convert(x, values);
-      PYIG_UNROLL
-      for (int i = 0; i < kRows; i++) {
-        if (first + i >= queued) break;
-        const double weight = queue[first + i].weight;
-        PYIG_UNROLL
-        for (int u = 0; u < U; u++) running[u].add(values[i * U + u], weight, rectified);
+  // Each lane follows its own word of marks. Gives how many rows are in the queue, which is 0 only at the end.
+  PYIG_DEVICE int fill(Queue& queue) {
+    int queued = 0;
+    while (queued <= kQueued - kWarp) {
+      const unsigned found = __ballot_sync(kAllLanes, word_ != 0);
+      if (word_) {
+        queue.rows[queued + __popc(found & ((1u << lane()) - 1))] = (at_ + lane()) * kWordRows + __ffsll(word_) - 1;
+        word_ &= word_ - 1;
       }
+      queued += __popc(found);
+      if (found) continue;
+      if (at_ + kWarp >= end_) break;
+      at_ += kWarp, word_ = next_, look_ahead();
     }
-    __syncwarp();
-    any |= queued > 0, queued = 0;
-    if (!found) break;
+    return queued;
   }
-  if (!any) return;
 
-  count = across_lanes(count, Add{});
-  if (unit == 0) parts.sums.count[component] += count;
-  PYIG_UNROLL
-  for (int u = 0; u < U; u++) {
-    if (unit + u * kWarp >= x.cols) break;
-    const int64_t i = component * x.cols + unit + u * kWarp;
-    const Moments old = parts.sums.get(i);
-    const Sums s = running[u].sums;
-    parts.sums.set(i, centres ? Moments{old.zeros + s.zeros, old.positives + s.positives, old.mean + s.first,
-                                        old.scatter + s.second}
-                              : merge(old, moments_of(s, running[u].centre)));
+ private:
+  const uint64_t* marks_;
+  int at_, end_;
+  uint64_t word_ = 0, next_;
+
+  PYIG_DEVICE void look_ahead() { next_ = at_ + kWarp + lane() < end_ ? marks_[at_ + kWarp + lane()] : 0; }
+};
+
+// One component, one part of the rows and one slab of units.
+template <class X, bool Rectified>
+struct Task {
+  const Matrix& x;
+  const Parts& parts;
+  int k, component, unit;  // the lane's first unit
+
+  // Each team of lanes sums its share of the queue, several rows at once. In float32 it may decline, for the whole
+  // warp.
+  template <class T>
+  PYIG_DEVICE bool absorb(const int* rows, const T* weights, int queued, bool started) const {
+    constexpr int kRows = Running<T, Rectified>::kRows;
+    const int D = int(x.cols), column = unit < D ? unit : 0;  // units past the last are never stored
+    const auto centre = [&](int u) {
+      return parts.centres ? parts.centres + int64_t{k} * D + smaller(column + u, D - 1) : nullptr;
+    };
+    Running<T, Rectified> running;
+    PYIG_UNROLL
+    for (int u = 0; u < 4; u++)
+      if (parts.centres) running.set_centre(u, *centre(u));
+    PYIG_ROLLED
+    for (int first = lane() / parts.team; first * kRows < queued; first += kWarp / parts.team) {
+      const auto some = reinterpret_cast<const Pack<int, kRows>*>(rows)[first];
+      Pack<X, 4> values[kRows];
+      PYIG_UNROLL
+      for (int i = 0; i < kRows; i++)
+        values[i] = *reinterpret_cast<const Pack<X, 4>*>(row_of<X>(x, some.at[i]) + column);
+      const auto weight = reinterpret_cast<const Pack<T, kRows>*>(weights)[first];
+      running.add(values, weight.at, !parts.centres);
+    }
+    if (__ballot_sync(kAllLanes, !running.good())) {
+      if (sizeof(T) == 4) return false;
+      atomicOr(parts.fault, 1);
+    }
+    PYIG_ROLLED
+    for (int u = 0; u < 4; u++) {
+      Moments all = running.pop(centre(u));
+      for (int step = parts.team; step < kWarp; step *= 2) all = parts.join(all, from_lane_across(all, step));
+      const int64_t at = parts.place(component, unit + u);
+      if (lane() < parts.team && unit + u < D) parts.sums.set(at, started ? parts.join(parts.sums.get(at), all) : all);
+    }
+    return true;
+  }
+};
+
+// A warp takes one task. Neighbouring warps have the same rows, so a row that counts for several components comes from
+// the cache.
+template <class X, bool Rectified>
+__global__ void __launch_bounds__(kGatherWarps* kWarp, 3)
+    gather(const Matrix x, const Matrix weights, const uint64_t* marks, int64_t pitch, bool started,
+           const Parts parts) {
+  const int K = int(weights.cols), slabs = parts.slabs(), index = blockIdx.x * kGatherWarps + warp();
+  const int k = index % K, slab = index / K % slabs, part = index / K / slabs;
+  if (part >= parts.count || !parts.wants(k)) return;
+  const Task<X, Rectified> task{x, parts, k, part * K + k, 4 * (slab * parts.team + lane() % parts.team)};
+  const int words = int(ceil_div(x.rows, kWordRows)), share = (words + parts.count - 1) / parts.count;
+  Finder finder(marks + k * pitch, part * share, smaller(part * share + share, words));
+  Queue& queue = shared_memory<Queue>()[warp()];
+  for (int queued; (queued = finder.fill(queue)) || !started; started = true) {
+    __syncwarp();
+    const double count = queue.weigh(weights, k, queued);
+    double& total = parts.sums.count[task.component];
+    if (task.unit == 0 && lane() == 0) total = started ? total + count : count;
+    __syncwarp();
+    bool done = false;
+    if constexpr (sizeof(X) == 4)
+      if (fits_float(weights.dtype)) done = task.absorb(queue.rows, queue.lifted, queued, started);
+    if (!done) task.absorb(queue.rows, queue.weights, queued, started);
   }
 }
 
-// A thread takes 32 rows of one column, with its neighbours on the next columns. It checks them, and writes their
-// word of marks if there is a place for it.
-__global__ void __launch_bounds__(kThreads) scan(const Matrix m, bool non_negative, uint32_t* marks, int* fault) {
-  constexpr int kRows = 8;
-  const int64_t words = ceil_div(m.rows, kWarp);
-  for (int64_t i = grid_thread(); i < words * m.cols; i += grid_threads()) {
-    const int64_t word = i / m.cols, col = i % m.cols;
-    uint32_t bits = 0;
-    bool good = true;
-    PYIG_ROLLED
-    for (int first = 0; first < kWarp; first += kRows) {
-      double values[kRows];
-      read_down(m, word * kWarp + first, col, values);
-      PYIG_UNROLL
-      for (int j = 0; j < kRows; j++)
-        bits |= uint32_t(values[j] != 0) << (first + j), good &= in_range(values[j], non_negative);
-    }
-    if (marks) marks[col * words + word] = bits;
-    if (fault && !good) atomicOr(fault, 1);
+// A block takes 32 units of the result, and its warps share out the parts.
+__global__ void __launch_bounds__(kMergeWarps* kWarp) merge_parts(const Parts parts, int used, const Stats out) {
+  const int64_t i = int64_t{blockIdx.x} * kWarp + lane(), k = i / out.D, d = i % out.D;
+  Moments all = {};
+  double count = 0;
+  PYIG_UNROLL_BY(4)
+  for (int part = k < out.K && parts.wants(k) ? warp() : used; part < used; part += blockDim.x / kWarp) {
+    all = parts.join(all, parts.sums.get(parts.place(part * out.K + k, d)));
+    count += parts.sums.count[part * out.K + k];
   }
+  all = across_warps(all, [&](Moments a, Moments b) { return parts.join(a, b); }, shared_memory<Moments>());
+  count = across_warps(count, Add{}, shared_memory<double>());
+  if (warp() || k >= out.K) return;
+  const double poison = *parts.fault ? not_a_number() : 0.0;
+  out.set(i, {all.zeros + poison, all.positives + poison, all.mean + poison, all.scatter + poison});
+  if (d == 0) out.count[k] = count + poison;
+}
+
+// A warp takes 64 rows, with its lanes on neighbouring components. It checks their weights, and marks those that are
+// not zero. A row with none is marked for the first component, so that its values are checked too.
+__global__ void __launch_bounds__(kThreads, 4)
+    mark(const Matrix weights, const bool* only, uint64_t* marks, int64_t pitch, int* fault) {
+  const int64_t word = grid_thread() / kWarp;
+  const int rows = int(smaller<int64_t>(weights.rows - word * kWordRows, kWordRows));
+  if (rows <= 0) return;
+  uint64_t seen = 0;
+  bool good = true;
+  with_elements(weights, [&](const auto* data) {
+    for (int64_t k = lane(); k < weights.cols; k += kWarp) {
+      const auto* column = data + place(weights, word * kWordRows, k);
+      if (only && !only[k]) continue;
+      uint64_t bits = 0;
+      PYIG_UNROLL_BY(8)
+      for (int i = rows - 1; i >= 0; i--) {
+        const double weight = column[i * weights.row_stride];
+        bits = 2 * bits + (weight != 0), good &= in_range(weight, true);
+      }
+      marks[k * pitch + word] = bits, seen |= bits;
+    }
+  });
+  const uint64_t unseen = ~across_lanes(seen, Or{}) & ~uint64_t{0} >> (kWordRows - rows);
+  if (lane() == 0 && unseen && (!only || *only)) marks[word] |= unseen;
+  if (fault && !good) atomicOr(fault, 1);
 }
 
 }  // namespace
 
-Gatherer::Gatherer(Launcher& launch, int64_t N, int64_t K, int64_t D, bool rectified, const double* centres)
-    : launch_(launch),
-      rectified_(rectified),
-      centres_(centres),
-      per_lane_(D > 2 * kWarp ? 4 : 2),
-      slabs_(ceil_div(D, per_lane_ * kWarp)) {
-  // Enough warps to fill the device four times, since components differ in how many rows they have.
-  const int64_t wanted = std::min(ceil_div(64 * launch.multiprocessors(), K * slabs_), ceil_div(N, 8 * kWarp));
-  const int count = int(std::clamp<int64_t>(wanted, 1, kMostParts));
-  const Stats sums{launch.zeros<double>(count * K), launch.zeros<double>(4 * count * K * D), count * K, D};
-  parts_ = {sums, count, launch.zeros<int>(1)};
+Gatherer::Gatherer(Launcher& launch, const Chunks& chunks, Stats out, bool rectified, const double* centres,
+                   const bool* only)
+    : launch_(launch), out_(out), rectified_(rectified) {
+  const int team = int(std::min<int64_t>(std::bit_ceil(uint64_t(ceil_div(out.D, 4))), kWarp));
+  const int64_t K = out.K, slabs = ceil_div(out.D, 4 * team), width = slabs * 4 * team;
+  // Enough warps to fill the device four times, since components differ in how many rows they have. If only
+  // some have any, more still.
+  const int64_t wanted = ceil_div((only ? 512 : 64) * launch.multiprocessors(), K * slabs);
+  const int count = int(std::min<int64_t>({wanted, ceil_div(chunks.size(), 4 * kWordRows), kMostParts}));
+  const Stats sums{launch.scratch<double>(count * K), launch.scratch<double>(4 * count * K * width), count * K, width};
+  parts_ = {sums, count, team, centres, only, launch.zeros<int>(1)};
 }
 
-void Gatherer::add_marked(const Matrix& x, const Matrix& weights, const uint32_t* marks, int64_t words) const {
-  const Grid grid{ceil_div(parts_.sums.K * slabs_, kGatherWarps), kGatherWarps * kWarp, kGatherWarps * sizeof(Queue)};
-  launch_(per_lane_ == 4 ? gather<4> : gather<2>, grid, x, weights, marks, words, rectified_, centres_, slabs_, parts_);
+void Gatherer::add_marked(const Matrix& chunk, const Matrix& weights, const uint64_t* marks, int64_t words) {
+  const int64_t tasks = parts_.sums.K * parts_.slabs();
+  const auto kernel = chunk.dtype == Dtype::f32 ? rectified_ ? gather<float, true> : gather<float, false>
+                      : rectified_              ? gather<double, true>
+                                                : gather<double, false>;
+  launch_(kernel, {ceil_div(tasks, kGatherWarps), kGatherWarps * kWarp, kGatherWarps * sizeof(Queue)}, chunk, weights,
+          marks, words, std::exchange(started_, true), parts_);
 }
 
-void Gatherer::add(const Matrix& x, const Matrix& weights) const {
-  launch_(scan, launch_.over(ceil_div(x.rows, kWarp) * x.cols), x, rectified_, nullptr, parts_.fault);
-  const int64_t K = weights.cols, most = std::min(ceil_div(x.rows, kWarp), launch_.budget(K * sizeof(uint32_t)));
-  uint32_t* marks = launch_.scratch<uint32_t>(K * most);
-  for (int64_t first = 0; first < x.rows; first += most * kWarp) {
-    const Matrix some = rows_of(weights, first, most * kWarp);
-    const int64_t words = ceil_div(some.rows, kWarp);
+void Gatherer::finish() const {
+  const int threads = kWarp * int(std::min<int64_t>(ceil_div(parts_.count, 4), kMergeWarps));
+  launch_(merge_parts, {ceil_div(out_.K * out_.D, kWarp), threads, threads * int64_t{sizeof(Moments)}}, parts_,
+          started_ ? parts_.count : 0, out_);
+}
+
+void gather_all(Launcher& launch, const Matrix& x, const Matrix& weights, Stats out, bool rectified,
+                const double* centres, const bool* only) {
+  const Chunks chunks(launch, x, ceil_div(out.K, 8));
+  Gatherer gatherer(launch, chunks, out, rectified, centres, only);
+  const int64_t words = chunks.size() / kWordRows;
+  uint64_t* marks = launch.scratch<uint64_t>(out.K * words);
+  for (int64_t first = 0; first < x.rows; first += chunks.size()) {
+    const Matrix some = rows_of(weights, first, chunks.size());
     // A gradient may have any sign, and a NaN in it is passed on, as torch's own ops do.
-    launch_(scan, launch_.over(K * words), some, true, marks, centres_ ? nullptr : parts_.fault);
-    add_marked(rows_of(x, first, some.rows), some, marks, words);
+    launch(mark, {ceil_div(some.rows, kWarps * kWordRows)}, some, only, marks, words,
+           centres ? nullptr : gatherer.fault());
+    gatherer.add_marked(chunks.from(first), some, marks, words);
   }
+  gatherer.finish();
 }
 
 }  // namespace pyig

@@ -3,41 +3,55 @@
 #pragma once
 
 #include "common/update.h"
-#include "cuda/launch.cuh"
+#include "cuda/chunks.cuh"
 
 namespace pyig {
 
 // The rows are split into parts, each with sums of its own, so there are no atomics and every run gives the same bits.
 struct Parts {
-  Stats sums;  // of count × K components
+  Stats sums;  // of count × K components, with their units in whole slabs and in the order of `place`
   int count;
-  int* fault;  // set once a bad value has been seen
+  int team;               // the lanes that share a row. They have 4 units each, which together are a slab.
+  const double* centres;  // (K, D), or null
+  const bool* only;       // (K), or null
+  int* fault;             // set once a bad value has been seen
 
-  PYIG_DEVICE int64_t K() const { return sums.K / count; }
-  PYIG_DEVICE Moments get(int part, int64_t i) const { return sums.get(part * K() * sums.D + i); }
+  PYIG_INLINE int slabs() const { return int(sums.D) / (4 * team); }
+  PYIG_DEVICE bool wants(int64_t k) const { return !only || only[k]; }
+  PYIG_DEVICE int64_t place(int64_t component, int64_t d) const {
+    const int own = int(d) & (4 * team - 1);
+    return component * sums.D + d - own + own % 4 * team + own / 4;
+  }
+  PYIG_DEVICE Moments join(Moments a, Moments b) const {
+    return centres ? Moments{a.zeros + b.zeros, a.positives + b.positives, a.mean + b.mean, a.scatter + b.scatter}
+                   : merge(a, b);
+  }
 };
 
 class Gatherer {
  public:
-  // Without `centres` the parts hold Moments, and no weight may be negative. With them (K, D), the four fields are
-  // the Sums about those centres.
-  Gatherer(Launcher&, int64_t N, int64_t K, int64_t D, bool rectified, const double* centres = nullptr);
+  // Without `centres` the result is Moments, and no weight may be negative. With them, its four fields are the Sums
+  // about those centres. With `only` (K), the components that it leaves out have no rows.
+  Gatherer(Launcher&, const Chunks&, Stats out, bool rectified, const double* centres = nullptr,
+           const bool* only = nullptr);
 
-  // Bit i of marks[k * words + j] stands for row 32 j + i of component k.
-  void add_marked(const Matrix& x, const Matrix& weights, const uint32_t* marks, int64_t words) const;
+  // Bit i of marks[k * words + j] stands for row 64 j + i of component k.
+  void add_marked(const Matrix& chunk, const Matrix& weights, const uint64_t* marks, int64_t words);
 
-  // Checks x and the weights, and marks those that are not zero.
-  void add(const Matrix& x, const Matrix& weights) const;
+  // Writes the result, which is NaN throughout after a bad value.
+  void finish() const;
 
-  const Parts& parts() const { return parts_; }
+  int* fault() const { return parts_.fault; }
 
  private:
-  Launcher& launch_;
-  bool rectified_;
-  const double* centres_;
-  int per_lane_;
-  int64_t slabs_;
+  const Launcher& launch_;
+  Stats out_;
+  bool rectified_, started_ = false;
   Parts parts_;
 };
+
+// All of the above, for weights that are given.
+void gather_all(Launcher&, const Matrix& x, const Matrix& weights, Stats out, bool rectified,
+                const double* centres = nullptr, const bool* only = nullptr);
 
 }  // namespace pyig

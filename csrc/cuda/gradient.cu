@@ -1,5 +1,6 @@
-// The gradients of log_prob, in float64. Those of the parameters are the statistics again, with the incoming
+// The gradients of log_prob. Those of the parameters are the statistics again, with the incoming
 // gradient for weights and the current mean for a centre.
+#include "cuda/dense.cuh"
 #include "cuda/gather.cuh"
 
 namespace pyig {
@@ -8,17 +9,14 @@ namespace {
 constexpr int kRows = 16;
 using Sheet = double[kWarp][kRows + 2];  // the incoming gradient of a warp's rows, for 32 components
 
-// A thread takes one unit of one component through the parts.
+// A thread takes one unit of one component.
 __global__ void __launch_bounds__(kThreads)
-    parameter_gradient(const Components c, const Parts parts, double* grad_mean, double* grad_std) {
+    parameter_gradient(const Components c, const Stats gathered, const Stats dense, const bool* redo, double* grad_mean,
+                       double* grad_std) {
   for (int64_t i = grid_thread(); i < c.K * c.D; i += grid_threads()) {
-    Sums s = {};
-    for (int part = 0; part < parts.count; part++) {
-      const Moments m = parts.get(part, i);
-      s.zeros += m.zeros, s.positives += m.positives, s.first += m.mean, s.second += m.scatter;
-    }
-    const UnitGradient g = unit_gradient(s, c.mean[i], c.mean[i], c.std[i]);
-    const bool good = !*parts.fault && unit_in_range<double>(c.mean[i], c.std[i]);
+    const Moments m = !redo || redo[i / c.D] ? gathered.get(i) : dense.get(i);
+    const UnitGradient g = unit_gradient({m.zeros, m.positives, m.mean, m.scatter}, c.mean[i], c.std[i]);
+    const bool good = unit_in_range<double>(c.mean[i], c.std[i]);
     grad_mean[i] = good ? g.mean : not_a_number(), grad_std[i] = good ? g.std : not_a_number();
   }
 }
@@ -68,9 +66,17 @@ bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matri
   Launcher launch(context);
   const Components c = mixture;
   if (grad_mean) {
-    const Gatherer gatherer(launch, x.rows, c.K, c.D, c.rectified, c.mean);
-    gatherer.add(x, grad);
-    launch(parameter_gradient, launch.over(c.K * c.D), c, gatherer.parts(), grad_mean, grad_std);
+    // The product takes more launches, which a small problem does not repay.
+    const bool large = double(x.rows) * c.K * c.D >= 0x1p19 * launch.multiprocessors() && c.K >= 8;
+    const auto packing = large && fits_float(x.dtype) && fits_float(grad.dtype) ? packing_of(launch, mixture) : nullptr;
+    const auto new_sums = [&] {
+      return Stats{launch.scratch<double>(c.K), launch.scratch<double>(4 * c.K * c.D), c.K, c.D};
+    };
+    const Stats gathered = new_sums(), dense = packing ? new_sums() : Stats{};
+    bool* redo = packing ? launch.scratch<bool>(c.K) : nullptr;
+    if (packing) dense_sums(launch, c, packing->tables, x, grad, dense, redo);
+    gather_all(launch, x, grad, gathered, c.rectified, c.mean, redo);
+    launch(parameter_gradient, launch.over(c.K * c.D), c, gathered, dense, redo, grad_mean, grad_std);
   }
   if (grad_x.data) {
     double* precision = launch.scratch<double>(c.K * c.D);

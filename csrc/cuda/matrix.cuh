@@ -77,10 +77,11 @@ PYIG_DEVICE void write(const Matrix& m, int64_t row, int64_t col, T value) {
     static_cast<float*>(m.data)[place(m, row, col)] = float(value);
 }
 
-// Whether arithmetic in T takes the value. False for NaN.
+// Whether arithmetic in float64 takes the value. False for NaN.
 template <class T>
 PYIG_DEVICE bool in_range(T value, bool non_negative) {
-  return value >= (non_negative ? T(0) : T(-kLargest<T>)) && value <= T(kLargest<T>);
+  constexpr T kMost = sizeof(T) == 4 ? FLT_MAX : kLargest<double>;
+  return (non_negative ? value >= 0 : true) & (std::fabs(value) <= kMost);
 }
 
 inline Matrix rows_of(Matrix m, int64_t first, int64_t most) {

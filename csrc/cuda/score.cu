@@ -1,298 +1,262 @@
 #include <cuda_pipeline.h>
 
-#include "common/unit.h"
-#include "cuda/score.cuh"
+#include "cuda/exact.cuh"
 
 namespace pyig {
 namespace {
 
-// Costs are summed in T over this many stages, and then in float64. One running float32 sum would miss the
-// tolerance at a few thousand units.
-constexpr int kStagesPerSum = 32;
-constexpr int kMostPerLane = 4;
-constexpr int kHalf = kWarp / 2;
-static_assert(kWarpRows == kHalf && kStageUnits == kHalf, "half a warp spans a warp's rows, or a stage's units");
+constexpr int kSheetGroups = kSheet / kGroup;
 
-// A warp's scores for 32 components. The odd width lets lanes read down a column without bank conflicts.
-using Sheet = double[kWarpRows][kWarp + 1];
-
-// A row's best score so far, its component, and the sum of exp(score - best).
-struct Softmax {
-  double best, total;
-  int index;
-};
-
-template <class T, int C, bool Rectified>
-struct Shared {
-  using Line = Pack<T, C>[kWarp];
-  using Stage = Line[stage_lines(Rectified)];
-  using Rows = Pack<T, 16 / sizeof(T)>;
-  static constexpr int kRowsPerPack = 16 / sizeof(T);
-
-  union {
-    Stage stages[2];
-    Sheet sheets[kWarps];
-  };
-  Rows x[kWarps][kStageUnits][kWarpRows / kRowsPerPack + 1];  // one pack of padding spreads the banks
-  Softmax softmax[kWarps][kWarpRows];
-};
-
-// Starts the block's copy of a stage. It has arrived after __pipeline_wait_prior(0) and a barrier.
-template <class Stage>
-PYIG_DEVICE void fetch(Stage& to, const Stage& from) {
-  constexpr int kPieces = sizeof(Stage) / sizeof(uint4);
-  PYIG_UNROLL
-  for (int first = 0; first < kPieces; first += kThreads)
-    if (const int i = first + threadIdx.x; i < kPieces)
-      __pipeline_memcpy_async(reinterpret_cast<uint4*>(&to) + i, reinterpret_cast<const uint4*>(&from) + i, 16);
-  __pipeline_commit();
-}
-
-// One lane's costs: the warp's rows under C components.
-template <class T, int C, bool Rectified>
+// A lane's part of the costs of 32 rows under one group.
 struct Costs {
-  using S = Shared<T, C, Rectified>;
-  static constexpr int kPack = S::kRowsPerPack;
-  T sum[kWarpRows][C] = {};
+  float of[2][2][4];  // (set of rows, half of the group, as the sum of multiply_add)
 
-  PYIG_DEVICE void add_to_all(const Pack<T, C> cost) {
+  template <class F>
+  PYIG_DEVICE void each(F f) {
     PYIG_UNROLL
-    for (int i = 0; i < kWarpRows * C; i++) sum[i / C][i % C] += cost.at[i % C];
+    for (int i = 0; i < 16; i++) f(i / 8, i / 4 % 2, i % 4);
   }
 
-  // `fired` has a bit for each row that is not zero. It is the same in all lanes, so the branch never diverges.
-  PYIG_DEVICE void add_unit(const typename S::Line* lines, const typename S::Rows* x, unsigned fired) {
-    const Pack<T, C> a = lines[0][lane()], b = lines[1][lane()], toll = lines[Rectified ? 2 : 1][lane()];
-    PYIG_UNROLL
-    for (int first = 0; first < kWarpRows; first += kPack) {
-      if (!(fired >> first & ((1 << kPack) - 1))) continue;
-      const typename S::Rows values = x[first / kPack];
+  // The tensor cores round toward zero, so they sum one stage alone, starting from its smallest terms.
+  template <bool Rectified>
+  PYIG_DEVICE void add(const Features<Rectified>& features, const Line* piece) {
+    float stage[2][2][4] = {};
+    const auto product = [&](Part feature, const uint4& b) {
       PYIG_UNROLL
-      for (int i = 0; i < kPack; i++) {
-        if (!(fired >> (first + i) & 1)) continue;
-        PYIG_UNROLL
-        for (int c = 0; c < C; c++) {
-          const T value = values.at[i], slope = a.at[c] * value + b.at[c];
-          sum[first + i][c] += Rectified ? slope * value + toll.at[c] : slope * value;
-        }
+      for (int set = 0; set < 2; set++) {
+        multiply_add(stage[set][0], features.of[feature][set], b.x, b.y);
+        multiply_add(stage[set][1], features.of[feature][set], b.z, b.w);
       }
-    }
+    };
+    const auto line = [&](Part part) { return piece[part][lane()]; };
+    product(kSquareHigh, line(kSquareLow)), product(kLinearHigh, line(kLinearLow));
+    if (Rectified) product(kFiredHigh, line(kFiredLow));
+    const uint4 square = line(kSquareHigh), linear = line(kLinearHigh);
+    product(kSquareLow, square), product(kLinearLow, linear);
+    each([&](int i, int j, int k) { stage[i][j][k] *= 1 / kLowScale; });
+    product(kSquareHigh, square), product(kLinearHigh, linear);
+    if (Rectified) product(kFiredHigh, line(kFiredHigh));
+    each([&](int i, int j, int k) { of[i][j][k] += stage[i][j][k]; });
   }
 
-  PYIG_DEVICE void add_centred_unit(const typename S::Line* fields, const typename S::Rows* x) {
+  // Adds what this lane has parked in the sheet, if anything, and then parks the total there, if asked to.
+  PYIG_DEVICE void exchange(Sheet<float>::Rows& rows, int group, bool take, bool park) {
+    each([&](int set, int half, int i) {
+      float& cell =
+          rows[16 * set + i / 2 * 8 + lane() / 4].scores[group * (kGroup / 4) + lane() % 4].at[2 * half + i % 2];
+      if (take) of[set][half][i] += cell;
+      if (park) cell = of[set][half][i], of[set][half][i] = 0;
+    });
+  }
+
+  // Writes the scores of a sheet's group, with NaN for those that cannot be trusted. False if there are any.
+  PYIG_DEVICE bool write(const Sheet<float>& sheet, int group, const Tables& tables) const {
+    const int at = group * (kGroup / 4) + lane() % 4;
+    const auto four = [&](const float* table) { return reinterpret_cast<const Four*>(table + sheet.first)[at]; };
+    const Four start = four(tables.start), factor = four(tables.factor), least = four(tables.least);
+    bool all = true;
     PYIG_UNROLL
-    for (int c = 0; c < C; c++) {
-      const auto field = [&](int i) { return fields[i][lane()].at[c]; };
-      const Unit<T> unit{field(0), field(1), field(2), field(3), field(4)};
+    for (int row = 0; row < 4; row++) {
+      Four scores;
       PYIG_UNROLL
-      for (int i = 0; i < kWarpRows; i++)
-        sum[i][c] = unit.template add_cost<Rectified>(sum[i][c], x[i / kPack].at[i % kPack]);
+      for (int c = 0; c < 4; c++) {
+        const float cost = factor.at[c] * of[row / 2][c / 2][row % 2 * 2 + c % 2], score = start.at[c] - cost;
+        const bool trusted = std::fabs(score) + 0 * cost >= least.at[c];  // never, if the cost is not finite
+        scores.at[c] = trusted ? score : float(not_a_number()), all &= trusted;
+      }
+      sheet.rows[8 * row + lane() / 4].scores[at] = scores;
     }
-  }
-
-  // A row's cost under the next of the lane's components. Registers cannot be indexed at run time, so they shift.
-  PYIG_DEVICE T pop(int row) {
-    const T cost = sum[row][0];
-    PYIG_UNROLL
-    for (int c = 1; c < C; c++) sum[row][c - 1] = sum[row][c];
-    return cost;
-  }
-
-  // `carry` is this thread's own column of a (kWarpRows, C, kThreads) array. An atomic needs no register for the
-  // old value.
-  PYIG_DEVICE void move_to(double* carry) {
-    PYIG_UNROLL
-    for (int i = 0; i < kWarpRows * C; i++)
-      atomicAdd(carry + i * kThreads, double(sum[i / C][i % C])), sum[i / C][i % C] = 0;
+    return all;
   }
 };
 
-// Swaps lanes and bits, in each half of a warp: bit j of lane i becomes bit i of lane j.
-PYIG_DEVICE unsigned transposed(unsigned bits) {
-  PYIG_UNROLL
-  for (unsigned step = 8, low = 0x00ff; step; step /= 2, low ^= low << step) {
-    const unsigned theirs = __shfl_xor_sync(kAllLanes, bits, step);
-    bits = lane() & step ? (bits & ~low) | (theirs >> step & low) : (bits & low) | (theirs & low) << step;
+// A panel is one sheet wide, or two. The wide one has a large tile too, and so half the traffic.
+template <int Groups>
+constexpr int kTileRows = Groups == kSheetGroups ? 128 : 256;
+template <int Groups>
+constexpr int kResident = Groups == kSheetGroups ? 3 : 1;  // blocks on a multiprocessor
+
+// Where a block stands in its work: it takes a tile of rows through all components, a panel of groups at a time.
+template <int Groups>
+struct Cursor {
+  int tile_row = blockIdx.x * kTileRows<Groups>;
+  int first_group = 0, stage = 0;
+
+  PYIG_DEVICE int first_row() const { return tile_row + warp() * kWarp; }
+  PYIG_DEVICE int groups(const Tables& tables) const { return smaller(Groups, tables.groups - first_group); }
+
+  PYIG_DEVICE void advance(const Tables& tables) {
+    stage = stage + 1 < tables.stages ? stage + 1 : 0;
+    if (!stage) first_group += Groups;
+    if (first_group >= tables.groups) first_group = 0, tile_row += gridDim.x * kTileRows<Groups>;
   }
-  return bits;
-}
 
-// Takes a sheet, whose components start at `first`, into its rows' softmax. Lanes i and i + 16 follow row i, and
-// each reads half of it.
-template <class T>
-PYIG_DEVICE void absorb(const Sheet& sheet, int first, int K, int64_t row, bool real, Softmax& kept,
-                        const Scores& out) {
-  const int half = lane() / kHalf * kHalf;
-  const double* scores = sheet[lane() % kHalf] + half;
-  const Softmax before = first ? kept : Softmax{kLowest<double>, 0, 0};
-  double best = before.best;
-  int index = before.index;
-  for (int i = 0; i < kHalf; i++)
-    if (scores[i] > best) best = scores[i], index = first + half + i;
-  const double other = __shfl_xor_sync(kAllLanes, best, kHalf);
-  const int other_index = __shfl_xor_sync(kAllLanes, index, kHalf);
-  if (other > best || (other == best && other_index < index)) best = other, index = other_index;
-
-  T sum = 0;
-  unsigned live = 0;
-  for (int i = 0; i < kHalf; i++) {
-    const T gap = T(scores[i] - best);
-    sum += std::exp(gap), live |= unsigned(real && gap >= T(-kLiveMargin)) << i;
+  // Finding this again takes fewer registers than keeping it.
+  PYIG_DEVICE Cursor panel_before(const Tables& tables) const {
+    if (first_group) return {tile_row, first_group - Groups};
+    return {tile_row - int(gridDim.x * kTileRows<Groups>), (tables.groups - 1) / Groups * Groups};
   }
-  double total = before.total * std::exp(T(before.best - best)) + sum + __shfl_xor_sync(kAllLanes, sum, kHalf);
-  __syncwarp();  // both halves have read what was kept
-  if (!half) kept = {best, total, index};
+};
 
-  if (out.marks) {
-    for (unsigned left = live; left; left &= left - 1)
-      out.marked[(first + half + __ffs(left) - 1) * out.pitch + row] = scores[__ffs(left) - 1];
-    live = transposed(live);
-    if (first + lane() < K) out.marks[uint64_t((first + lane()) * out.pitch + row) / kWarpRows] = uint16_t(live);
-  }
-  if (first + kWarp < K || half || !real) return;
-  if (!(total > 0)) total = not_a_number();  // no component has weight
-  if (out.index) out.index[row] = index, out.log_likelihood[row] = best + std::log(total);
-  if (out.best) out.best[row] = best, out.total[row] = total;
-}
+template <int Groups, bool Rectified>
+using Stage = Line[Groups][piece_lines(Rectified)];
 
-// A block takes a tile of 128 rows through all components, a panel at a time, so the N × K scores never reach
-// memory unless they are the result. A warp has 16 of the rows, and its lanes run over the panel's components: a
-// zero is then skipped by the whole warp, and a unit's coefficients are read once for 16 rows. The next stage's
-// coefficients and values are on their way while this one's are used.
-//
-// The float32 kernel sets `beyond_float` if it meets a value out of its range. The float64 kernel follows it on
-// the stream, and returns at once unless that happened.
-template <class T, int C, bool Rectified>
-__global__ void __launch_bounds__(kThreads, kTilesPerMultiprocessor)
-    score(const Matrix x, const Tables<T> tables, const int K, const Scores out, double* carries, int* beyond_float) {
-  if (sizeof(T) == 8 && beyond_float && !*beyond_float) return;
-  using S = Shared<T, C, Rectified>;
-  constexpr int kPack = S::kRowsPerPack, kOwn = kWarpRows / 2;
-  S& shared = *shared_memory<S>();
-  const int stages = int(tables.stages), own_unit = lane() % kHalf, own_row = lane() / kHalf * kOwn;
-  const auto carry = [=] { return carries + int64_t{blockIdx.x} * kWarpRows * C * kThreads + threadIdx.x; };
+// A warp has 32 rows of the block's tile, and keeps their costs under one panel in registers, so the N × K scores never
+// reach memory unless they are the result. The next stage's coefficients and values are on their way while this
+// one's are used, also from one tile to the next.
+template <int Groups, bool Rectified>
+__global__ void __launch_bounds__(kTileRows<Groups>, kResident<Groups>)
+    score_by_products(const Matrix x, const Tables tables, const Scores out, int* beyond_float) {
+  auto* stages = shared_memory<Stage<Groups, Rectified>>();
+  auto& rows = reinterpret_cast<Sheet<float>::Rows*>(stages + 2)[warp()];
+  Cursor<Groups> next;
+  Patch<8> values;  // lane 4 g + t has units 4 t to 4 t + 3 of the stage, in every 8th row from g on
+  const auto unit = [&] { return next.stage * kStageUnits + lane() % 4 * 4; };
+  const auto read = [&] { values.read(x, next.first_row() + lane() / 4, int(x.rows), unit(), load_streaming); };
+  int buffer = 0;
+  const auto fetch = [&] {
+    const uint4* from =
+        tables.pieces[(int64_t{next.stage} * tables.groups + next.first_group) * piece_lines(Rectified)];
+    const int count = next.tile_row < x.rows ? next.groups(tables) * piece_lines(Rectified) * kWarp : 0;
+    PYIG_UNROLL
+    for (int first = 0; first < Groups * piece_lines(Rectified) * kWarp; first += kTileRows<Groups>)
+      if (const int i = first + threadIdx.x; i < count)
+        __pipeline_memcpy_async(reinterpret_cast<uint4*>(stages + buffer) + i, from + i, sizeof(uint4));
+    __pipeline_commit();
+  };
+  read(), fetch();
 
-  for (unsigned tile = blockIdx.x; int64_t{tile} * kTileRows < x.rows; tile += gridDim.x) {
-    const int64_t first_row = int64_t{tile} * kTileRows + warp() * kWarpRows;
-    for (int panel = 0; panel < tables.panels; panel++) {
-      if (stages > kStagesPerSum) {
-        PYIG_ROLLED
-        for (int i = 0; i < kWarpRows * C; i++) carry()[i * kThreads] = 0;
-      }
-      Costs<T, C, Rectified> costs;
-      unsigned bad_rows = 0;
-      Elements<T, kOwn> next;
-      for (int stage = -1; stage < stages; stage++) {
-        const int at = panel * stages + stage;
-        unsigned fired = 0;
-        if (stage >= 0) {
-          T values[kOwn];
-          next.convert(x, values);
-          unsigned bad = 0;
-          __syncwarp();
-          PYIG_UNROLL
-          for (int i = 0; i < kOwn; i++) {
-            shared.x[warp()][own_unit][own_row / kPack + i / kPack].at[i % kPack] = values[i];
-            fired |= unsigned(values[i] != 0) << i, bad |= unsigned(!in_range(values[i], Rectified)) << i;
-          }
-          if (sizeof(T) == 8) bad_rows |= bad << own_row;
-          if (sizeof(T) == 4 && bad) *beyond_float = 1;
-          __pipeline_wait_prior(0);
-        }
-        __syncthreads();  // this stage has arrived, and the other buffer is free
-        if (stage + 1 < stages) {
-          fetch(shared.stages[(stage + 1) & 1],
-                reinterpret_cast<const typename S::Stage*>(tables.coefficients)[at + 1]);
-          next.load_down(x, first_row + own_row, int64_t{stage + 1} * kStageUnits + own_unit);
-        }
-        if (stage < 0) continue;
-
-        if (stage && stage % kStagesPerSum == 0) costs.move_to(carry());
-        const typename S::Line* lines = shared.stages[stage & 1];
-        const unsigned centred = tables.centred[stage];
-        costs.add_to_all(lines[0][lane()]);
-        fired = fired << own_row | __shfl_xor_sync(kAllLanes, fired << own_row, kHalf);
-        for (unsigned left = __ballot_sync(kAllLanes, fired && !own_row) & ~centred; left; left &= left - 1) {
-          const int unit = __ffs(left) - 1;
-          costs.add_unit(lines + 1 + unit * unit_lines(Rectified), shared.x[warp()][unit],
-                         __shfl_sync(kAllLanes, fired, unit));
-        }
-        for (unsigned left = centred; left; left &= left - 1) {
-          const int unit = __ffs(left) - 1;
-          const auto* fields = reinterpret_cast<const typename S::Line*>(tables.units);
-          costs.add_centred_unit(fields + (int64_t{at} * kStageUnits + unit) * kUnitFields, shared.x[warp()][unit]);
-        }
-      }
-
-      if (sizeof(T) == 8) bad_rows = across_lanes(bad_rows, Or{});
-      __syncthreads();  // the sheets lie over the stages
-      Sheet& sheet = shared.sheets[warp()];
+  while (next.tile_row < x.rows) {
+    Costs costs[Groups] = {};
+    do {
       PYIG_ROLLED
-      for (int c = 0; c < C && (panel * C + c) * kWarp < K; c++) {
-        const int first = (panel * C + c) * kWarp, k = first + lane();
-        const double peak = tables.peak[k];
-        if (sizeof(T) == 4 && peak != peak) *beyond_float = 1;
-        __syncwarp();
+      for (int left = smaller(tables.stages - next.stage, kStagesPerSum); left; left--) {
+        Features<Rectified> features;
+        const Scaling<Rectified> scaled = tables.scaling<Rectified>(unit());
         PYIG_UNROLL
-        for (int i = 0; i < kWarpRows; i++) sheet[i][lane()] = bad_rows >> i & 1 ? not_a_number() : peak - costs.pop(i);
-        if (stages > kStagesPerSum) {
-          PYIG_ROLLED
-          for (int i = 0; i < kWarpRows; i++) sheet[i][lane()] -= carry()[(i * C + c) * kThreads];
+        for (int i = 0; i < 8; i++) {
+          const int row = i / 2, u = i % 2 * 2;
+          const float one = values.rows[row].at[u], other = values.rows[row].at[u + 1];
+          features.put(row / 2, row % 2 + u, one, other, scaled(one, u), scaled(other, u + 1));
         }
-        __syncwarp();
-        if (!out.all.data) {
-          const int64_t row = first_row + lane() % kHalf;
-          absorb<T>(sheet, first, K, row, row < x.rows, shared.softmax[warp()][lane() % kHalf], out);
-        } else if (k < K) {
-          PYIG_ROLLED
-          for (int i = 0; i < kWarpRows && first_row + i < x.rows; i++)
-            write(out.all, first_row + i, k, sheet[i][lane()]);
-        }
+        const int groups = next.groups(tables);
+        next.advance(tables), read();
+        __pipeline_wait_prior(0);
+        __syncthreads();  // this stage has arrived, and the other buffer is free
+        const auto& pieces = stages[buffer];
+        buffer ^= 1, fetch();
+        PYIG_UNROLL
+        for (int group = 0; group < Groups; group++)
+          if (group < groups) costs[group].add(features, pieces[group]);
       }
+      if (Groups > kSheetGroups || tables.stages <= kStagesPerSum) break;
+      PYIG_UNROLL
+      for (int group = 0; group < kSheetGroups; group++)
+        costs[group].exchange(rows, group, next.stage != kStagesPerSum, next.stage);
+    } while (next.stage);
+
+    const Cursor<Groups> now = next.panel_before(tables);
+    const int groups = now.groups(tables);
+    if (now.first_row() >= round_up(x.rows, kWordRows)) continue;
+    PYIG_ROLLED
+    for (int first = 0; first < groups; first += kSheetGroups) {
+      const int count = smaller(kSheetGroups, groups - first);
+      const Sheet<float> sheet{rows, now.first_row(), (now.first_group + first) * kGroup, count * kGroup};
+      bool trusted = true;
+      __syncwarp();
+      PYIG_UNROLL
+      for (int group = 0; group < kSheetGroups; group++) {
+        if (group < count) trusted &= costs[group].write(sheet, group, tables);
+        if constexpr (Groups > kSheetGroups) costs[group] = costs[group + kSheetGroups];
+      }
+      __syncwarp();
+      if (__ballot_sync(kAllLanes, !trusted)) {
+        Exact<float, Rectified>{x, tables, beyond_float}.mend(sheet);
+        __syncwarp();
+      }
+      deliver(sheet, int(x.rows), tables.K, out);
     }
   }
+}
+
+// A warp takes 32 rows through all components. For float32 rows it follows the kernel above on the stream, and returns
+// at once unless that met a score beyond float32's range.
+template <class X, bool Rectified>
+__global__ void __launch_bounds__(kWordRows, 6)
+    score_exactly(const Matrix x, const Tables tables, const Scores out, int* beyond_float) {
+  if (sizeof(X) == 4 && !*beyond_float) return;
+  Sheet<double> sheet{shared_memory<Sheet<double>::Rows>()[warp()], int(grid_thread()) - lane(), 0, 0};
+  for (; sheet.first_row < round_up(x.rows, kWordRows); sheet.first_row += int(grid_threads()))
+    for (sheet.first = 0; sheet.first < tables.K; sheet.first += kSheet) {
+      sheet.width = smaller(kSheet, tables.groups * kGroup - sheet.first);
+      __syncwarp();
+      Exact<X, Rectified>{x, tables, beyond_float}.fill(sheet, true);
+      __syncwarp();
+      deliver(sheet, int(x.rows), tables.K, out);
+    }
 }
 
 }  // namespace
 
-Scorer::Scorer(Launcher& launch, Mixture& mixture, const Matrix& x)
-    : launch_(launch), packing_(packing_of(launch, mixture)), K_(int(mixture.K)), rectified_(mixture.rectified) {
-  if (fits_float(x.dtype)) beyond_float_ = launch.zeros<int>(1);
-  if (packing_->wide.stages > kStagesPerSum) {
-    most_blocks_ = std::min<int64_t>(ceil_div(x.rows, kTileRows), kTilesPerMultiprocessor * launch.multiprocessors());
-    carries_ = launch.scratch<double>(most_blocks_ * kWarpRows * kMostPerLane * kThreads);
+Scorer::Scorer(Launcher& launch, Mixture& mixture)
+    : launch_(launch),
+      packing_(packing_of(launch, mixture)),
+      rectified_(mixture.rectified),
+      beyond_float_(launch.zeros<int>(1)) {}
+
+// False if the device has too little shared memory. Every device has enough for the narrow panel.
+template <int Groups, bool Rectified>
+bool Scorer::multiply(const Matrix& chunk, const Scores& out) const {
+  const int64_t bytes = 2 * sizeof(Stage<Groups, Rectified>) + kTileRows<Groups> / kWarp * sizeof(Sheet<float>::Rows);
+  if (bytes > launch_.most_shared_bytes()) return false;
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div(chunk.rows, kTileRows<Groups>), kResident<Groups> * launch_.multiprocessors());
+  launch_(score_by_products<Groups, Rectified>, {blocks, kTileRows<Groups>, bytes}, chunk, packing_->tables, out,
+          beyond_float_);
+  return true;
+}
+
+template <bool Rectified>
+void Scorer::run(const Matrix& chunk, const Scores& out) const {
+  const Tables& tables = packing_->tables;
+  const bool single = chunk.dtype == Dtype::f32;
+  if (single) {
+    // A wide panel cannot park its sums, and needs enough rows to fill the device.
+    const bool wide =
+        tables.groups > kSheetGroups && tables.stages <= kStagesPerSum && chunk.rows > 128 * launch_.multiprocessors();
+    if (!wide || !multiply<2 * kSheetGroups, Rectified>(chunk, out)) multiply<kSheetGroups, Rectified>(chunk, out);
   }
+  const int64_t blocks = std::min<int64_t>(ceil_div(chunk.rows, kWordRows), 6 * launch_.multiprocessors());
+  launch_(single ? score_exactly<float, Rectified> : score_exactly<double, Rectified>,
+          {blocks, kWordRows, kWordRows / kWarp * sizeof(Sheet<double>::Rows)}, chunk, tables, out, beyond_float_);
 }
 
-template <class T, int C>
-void Scorer::run(const Tables<T>& tables, const Matrix& rows, const Scores& out) const {
-  static_assert(sizeof(Shared<T, C, true>) <= 64 << 10, "Turing has no more");
-  const int64_t bytes = rectified_ ? sizeof(Shared<T, C, true>) : sizeof(Shared<T, C, false>);
-  const Grid grid{std::min(ceil_div(rows.rows, kTileRows), most_blocks_), kThreads, bytes};
-  launch_(rectified_ ? score<T, C, true> : score<T, C, false>, grid, rows, tables, K_, out, carries_, beyond_float_);
-}
-
-void Scorer::operator()(const Matrix& rows, const Scores& out) const {
-  const Tables<float>& narrow = packing_->narrow;
-  if (beyond_float_ && narrow.per_lane == 2) run<float, 2>(narrow, rows, out);
-  if (beyond_float_ && narrow.per_lane == kMostPerLane) run<float, kMostPerLane>(narrow, rows, out);
-  run<double, 1>(packing_->wide, rows, out);
+void Scorer::operator()(const Matrix& chunk, const Scores& out) const {
+  rectified_ ? run<true>(chunk, out) : run<false>(chunk, out);
 }
 
 // Every entry is exact, whatever the margin: leaving some out would save nothing here.
 bool log_prob(const Context& context, Mixture& mixture, Matrix x, double, Matrix out) {
   Launcher launch(context);
-  Scores scores = {};
-  scores.all = out;
-  Scorer(launch, mixture, x)(x, scores);
+  const Scorer score(launch, mixture);
+  const Chunks chunks(launch, x, 0);
+  for (int64_t first = 0; first < x.rows; first += chunks.size()) {
+    Scores scores = {};
+    scores.all = rows_of(out, first, chunks.size());
+    score(chunks.from(first), scores);
+  }
   return true;
 }
 
 bool assign(const Context& context, Mixture& mixture, Matrix x, int64_t* index, double* log_likelihood) {
   Launcher launch(context);
-  Scores scores = {};
-  scores.index = index, scores.log_likelihood = log_likelihood;
-  Scorer(launch, mixture, x)(x, scores);
+  const Scorer score(launch, mixture);
+  const Chunks chunks(launch, x, 0);
+  for (int64_t first = 0; first < x.rows; first += chunks.size()) {
+    Scores scores = {};
+    scores.index = index + first, scores.log_likelihood = log_likelihood + first;
+    score(chunks.from(first), scores);
+  }
   return true;
 }
 

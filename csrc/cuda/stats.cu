@@ -5,32 +5,33 @@
 namespace pyig {
 namespace {
 
-// A thread takes one word of marks. It turns the marked scores into weights, in place, and unmarks those that a
-// later component left behind. Then the grid sums the rows' log-likelihoods, into one total for each block.
-__global__ void __launch_bounds__(kThreads)
-    weigh(const Scores scores, int64_t rows, int64_t K, const double* row_weight, double* totals, int* fault) {
-  const int64_t words = ceil_div(rows, kWarp);
-  for (int64_t i = grid_thread(); i < K * words; i += grid_threads()) {
-    const int64_t first = i % words * kWarp, at = i / words * scores.pitch + first;
-    uint32_t& marks = reinterpret_cast<uint32_t*>(scores.marks)[at / kWarp];
+// A thread takes one word of the marks of all sheets but the last. It brings their weights up to date, and unmarks
+// those that a later component left behind. Then the grid sums the rows' log-likelihoods, into a total for each block.
+__global__ void __launch_bounds__(kThreads) weigh(const Scores scores, bool started, double* totals, int* fault) {
+  const int64_t rows = scores.weights.rows, words = ceil_div(rows, kWarp), sheets = (scores.weights.cols - 1) / kSheet;
+  const Softmax* last = scores.softmax + sheets * scores.pitch;
+  const auto weight_of = [&](int64_t row) { return scores.row_weight ? scores.row_weight[row] : 1.0; };
+  for (int64_t i = grid_thread(); i < sheets * kSheet * words; i += grid_threads()) {
+    const int64_t k = i / words, first = i % words * kWarp;
+    uint32_t& marks = scores.marks[(k * scores.pitch + first) / kWarp];
     uint32_t dropped = 0;
     for (uint32_t left = marks; left; left &= left - 1) {
-      const int bit = __ffs(left) - 1;
-      const double gap = scores.marked[at + bit] - scores.best[first + bit];
-      const double weight = row_weight ? row_weight[first + bit] : 1.0;
-      if (gap >= -kLiveMargin && weight != 0)
-        scores.marked[at + bit] = exponential(gap) * weight / scores.total[first + bit];
+      const int64_t row = first + __ffs(left) - 1;
+      const Softmax then = scores.softmax[k / kSheet * scores.pitch + row], now = last[row];
+      const double weight = read(scores.weights, row, k) * then.total * exponential(then.best - now.best);
+      if (weight >= std::exp(-kLiveMargin) * weight_of(row))
+        write(scores.weights, row, k, weight / now.total);
       else
-        dropped |= 1u << bit;
+        dropped |= left & -left;
     }
     if (dropped) marks &= ~dropped;
   }
 
   double sum = 0;
   for (int64_t row = grid_thread(); row < rows; row += grid_threads())
-    sum += (row_weight ? row_weight[row] : 1.0) * (scores.best[row] + std::log(scores.total[row]));
+    sum += weight_of(row) * (last[row].best + std::log(last[row].total));
   sum = across_block(sum, Add{});
-  if (threadIdx.x == 0) totals[blockIdx.x] += sum;
+  if (threadIdx.x == 0) totals[blockIdx.x] = sum + (started ? totals[blockIdx.x] : 0.0);
   if (threadIdx.x == 0 && sum != sum) atomicOr(fault, 1);
 }
 
@@ -42,33 +43,12 @@ __global__ void __launch_bounds__(kThreads) add_up(const double* values, int64_t
   if (threadIdx.x == 0) *out = sum;
 }
 
-// A thread takes one unit of one component through the parts, in order.
-__global__ void __launch_bounds__(kThreads) merge_parts(const Parts parts, const Stats out) {
-  const double poison = *parts.fault ? not_a_number() : 0.0;
-  for (int64_t i = grid_thread(); i < out.K * out.D; i += grid_threads()) {
-    Moments all = {};
-    for (int part = 0; part < parts.count; part++) all = merge(all, parts.get(part, i));
-    out.set(i, {all.zeros + poison, all.positives + poison, all.mean + poison, all.scatter + poison});
-    if (i >= out.K) continue;
-    double count = poison;
-    for (int part = 0; part < parts.count; part++) count += parts.sums.count[part * out.K + i];
-    out.count[i] = count;
-  }
-}
-
 // A thread takes one unit of one component.
 __global__ void __launch_bounds__(kThreads) merge_two(const Stats a, const Stats b, const Stats out) {
   for (int64_t i = grid_thread(); i < out.K * out.D; i += grid_threads()) {
     out.set(i, merge(a.get(i), b.get(i)));
     if (i < out.K) out.count[i] = a.count[i] + b.count[i];
   }
-}
-
-// Rows per chunk: as many tiles as the scratch has places for, and if possible whole waves of them.
-int64_t chunk_rows(const Launcher& launch, int64_t N, int64_t K) {
-  const int64_t wave = kTilesPerMultiprocessor * launch.multiprocessors();
-  const int64_t tiles = launch.budget((K + 2) * kTileRows * sizeof(double));
-  return std::min(tiles > wave ? tiles / wave * wave : tiles, ceil_div(N, kTileRows)) * kTileRows;
 }
 
 }  // namespace
@@ -78,34 +58,35 @@ int64_t chunk_rows(const Launcher& launch, int64_t N, int64_t K) {
 bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const double* row_weight, Stats out,
                    double* log_likelihood) {
   Launcher launch(context);
-  const Scorer score(launch, mixture, x);
-  const Gatherer gatherer(launch, x.rows, out.K, out.D, mixture.rectified);
-  const int64_t K = out.K, chunk = chunk_rows(launch, x.rows, K);
-  const Grid grid{launch.over(std::max(chunk, K * chunk / kWarp)).blocks, kThreads, kReductionBytes};
-  double* totals = launch.zeros<double>(grid.blocks);
-  uint32_t* marks = launch.scratch<uint32_t>(K * chunk / kWarp);
-
+  const Scorer score(launch, mixture);
+  const int64_t K = out.K, sheets = ceil_div(K, kSheet);
   Scores scores = {};
-  scores.best = launch.scratch<double>(chunk), scores.total = launch.scratch<double>(chunk);
-  scores.marks = reinterpret_cast<uint16_t*>(marks), scores.marked = launch.scratch<double>(K * chunk);
-  scores.pitch = chunk;
-  for (int64_t first = 0; first < x.rows; first += chunk) {
-    const Matrix rows = rows_of(x, first, chunk);
-    score(rows, scores);
-    launch(weigh, grid, scores, rows.rows, K, row_weight ? row_weight + first : nullptr, totals,
-           gatherer.parts().fault);
-    gatherer.add_marked(rows, {scores.marked, Dtype::f64, rows.rows, K, 1, chunk}, marks, chunk / kWarp);
+  scores.weights.dtype = fits_float(x.dtype) ? Dtype::f32 : Dtype::f64;
+  const int64_t row_bytes = K * element_bytes(scores.weights);
+  const Chunks chunks(launch, x, row_bytes + sheets * sizeof(Softmax));
+  const int64_t pitch = scores.pitch = chunks.size(), words = pitch / kWordRows;
+  uint64_t* marks = launch.scratch<uint64_t>(K * words);
+  scores.marks = reinterpret_cast<uint32_t*>(marks), scores.softmax = launch.scratch<Softmax>(sheets * pitch);
+  scores.weights = {launch.scratch<char>(row_bytes * pitch), scores.weights.dtype, 0, K, 1, pitch};
+
+  Gatherer gatherer(launch, chunks, out, mixture.rectified);
+  const Grid grid{launch.over(std::max(pitch / 4, 2 * (sheets - 1) * pitch)).blocks, kThreads, kReductionBytes};
+  double* totals = launch.scratch<double>(grid.blocks);
+  for (int64_t first = 0; first < x.rows; first += pitch) {
+    const Matrix chunk = chunks.from(first);
+    scores.weights.rows = chunk.rows, scores.row_weight = row_weight ? row_weight + first : nullptr;
+    score(chunk, scores);
+    launch(weigh, grid, scores, first > 0, totals, gatherer.fault());
+    gatherer.add_marked(chunk, scores.weights, marks, words);
   }
-  launch(merge_parts, launch.over(K * out.D), gatherer.parts(), out);
-  launch(add_up, {1, kThreads, kReductionBytes}, totals, grid.blocks, log_likelihood);
+  gatherer.finish();
+  launch(add_up, {1, kThreads, kReductionBytes}, totals, x.rows ? grid.blocks : 0, log_likelihood);
   return true;
 }
 
 bool weighted_stats(const Context& context, Matrix x, Matrix weights, bool rectified, Stats out) {
   Launcher launch(context);
-  const Gatherer gatherer(launch, x.rows, out.K, out.D, rectified);
-  gatherer.add(x, weights);
-  launch(merge_parts, launch.over(out.K * out.D), gatherer.parts(), out);
+  gather_all(launch, x, weights, out, rectified);
   return true;
 }
 

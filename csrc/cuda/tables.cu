@@ -4,99 +4,130 @@
 namespace pyig {
 namespace {
 
+// Every component lies, to four deviations, within this t. A value 8 times as far overflows float16 when squared.
+constexpr double kReach = 32;
+
+struct Extent {
+  double low, high, precision, pull;
+};
+
+// A block takes 32 units, and its warps share out the components. The centre is the one about which they cancel least.
+__global__ void __launch_bounds__(kThreads, 1) choose_scales(const Components c, const Tables tables) {
+  const auto join = [](Extent a, Extent b) {
+    return Extent{smaller(a.low, b.low), larger(a.high, b.high), a.precision + b.precision, a.pull + b.pull};
+  };
+  const int64_t d = int64_t{blockIdx.x} * kWarp + lane();
+  Extent all{kInfinity, -kInfinity, 0, 0};
+  PYIG_UNROLL_BY(4)
+  for (int64_t k = d < c.D ? warp() : c.K; k < c.K; k += kWarps) {
+    const double mean = c.mean[k * c.D + d], std = c.std[k * c.D + d];
+    const double precision = c.rectified ? 0.0 : 1 / (std * std), top = c.rectified ? larger(mean, 0.0) : mean;
+    all = join(all, {mean - 4 * std, top + 4 * std, precision, precision * mean});
+  }
+  all = across_warps(all, join, shared_memory<Extent>());
+  if (warp() || d >= int64_t{tables.stages} * kStageUnits) return;
+  const float centre = c.rectified || d >= c.D ? 0.0f : float(all.pull / all.precision);
+  const double reach = c.rectified ? all.high : larger(all.high - centre, centre - all.low);
+  tables.centre[d] = centre;
+  tables.scale[d] = float(power_under(smaller(larger(kReach / reach, 0x1p-100), 0x1p100)));
+}
+
 // One unit of one component, in both forms.
 struct Terms {
-  UnitTerms terms;
-  double at_zero, a, b, toll;
-  double cancelled;  // about how many nats a likely row adds and takes away again in the uncentred form
+  double mean = 0, inverse_width = 0, on = 0, off = 0;  // `on` is the cost at the mean, and `off` where t = 0
+  double square = 0, linear = 0, toll = 0;
+  double cancelled = 0;  // how many nats a row at the mean adds, and takes away again
 
-  PYIG_DEVICE Terms(double mean, double std, bool rectified)
-      : terms(rectified ? unit_terms<true>(mean, std) : unit_terms<false>(mean, std)) {
-    const Unit<double> u = make_unit<double>(mean, std, terms.toll);
-    const double square = u.distance(0) * u.distance(0);
-    at_zero = rectified ? u.off : square;
-    a = u.scale * u.scale, b = -2 * mean * a, toll = square + u.on - at_zero;
-    cancelled = rectified && mean <= 0 ? 0.0 : larger(square, std::fabs(at_zero));
+  PYIG_DEVICE Terms(const Components& c, const Tables& tables, int64_t k, int64_t d) {
+    if (k >= c.K || d >= c.D) return;
+    const double std = c.std[k * c.D + d];
+    mean = c.mean[k * c.D + d], inverse_width = kSqrtHalf / std;
+    on = unit_in_range<double>(mean, std) ? logarithm(std) + kHalfLog2Pi : not_a_number();
+    const double steepness = inverse_width / tables.scale[d], distance = (mean - tables.centre[d]) * inverse_width;
+    const double at_centre = on + distance * distance;
+    off = c.rectified ? -Tails(mean / std).log_cdf(-mean / std) : at_centre;
+    square = steepness * steepness, linear = -2 * steepness * distance, toll = at_centre - off;
+    cancelled = c.rectified && mean <= 0 ? 0.0 : distance * distance;
   }
 };
 
-// A block takes one component, and marks its units that cancel most, until the others fit a budget. With r nats
-// cancelled in each, float32 loses about 5e-7 √Σr² at random and at worst 1e-7 Σr in step: 2e-4 and 4e-4 here.
-__global__ void __launch_bounds__(kThreads) mark_centred(Components c, unsigned* centred) {
-  constexpr double kBudget = 1 << 17;
-  const double *mean = c.mean + blockIdx.x * c.D, *std = c.std + blockIdx.x * c.D;
-  double limit = 256;
-  for (;; limit /= 4) {
-    double spent = 0;
-    for (int64_t d = threadIdx.x; d < c.D; d += kThreads) {
-      const double r = Terms(mean[d], std[d], c.rectified).cancelled;
-      spent += r <= limit ? r * (r + 32) : 0.0;
-    }
-    if (across_block(spent, Add{}) <= kBudget) break;
-  }
-  for (int64_t d = threadIdx.x; d < c.D; d += kThreads)
-    if (Terms(mean[d], std[d], c.rectified).cancelled > limit)
-      atomicOr(centred + d / kStageUnits, 1u << d % kStageUnits);
+// What a component's units add up to.
+struct Totals {
+  double on, off, cancelled, gained, coefficients, largest;
+};
+
+// The least size of a score whose tolerance, 1e-3 + 1e-5 of itself, covers the error of the tensor cores.
+// That error is worst when the units are alike, so that their roundings fall in step. Terms of either sign sum to
+// 3 · cancelled + 2 · gained beside the score itself, and lose 2⁻²² of that. Each addition to a running sum loses 2e-8
+// of what it ends at, which is `off` beside the score. A denormal half loses 2⁻³⁶.
+PYIG_DEVICE double least_trusted(const Totals& t, const Tables& tables) {
+  const double running = 2e-8 * (smaller(tables.stages, kStagesPerSum) + tables.stages / kStagesPerSum);
+  const double denormal = 0x1p-36 * (t.coefficients + t.largest / 0x1p14 * kReach * kReach * double(tables.D));
+  const double error = 0x1p-22 * (3 * t.cancelled + 2 * t.gained) + running * std::fabs(t.off) + denormal;
+  const double spare = 0.9e-5 - running;
+  return spare > 0 && error < 1e15 ? (error - 1e-3) / spare : not_a_number();
 }
 
-// A block takes one component, and a thread one unit. Components and units past the last are written as nothing.
-template <class T>
-__global__ void __launch_bounds__(kThreads) pack(Components c, Tables<T> tables) {
-  const int k = blockIdx.x, line = kWarp * tables.per_lane, panel = k / line;
-  const int column = k % kWarp * tables.per_lane + k % line / kWarp;
-  const int64_t D = k < c.K ? c.D : 0, width = tables.stages * kStageUnits;
-
-  double base = 0;
-  for (int64_t d = threadIdx.x; d < D; d += kThreads) {
-    const double mean = c.mean[k * D + d], std = c.std[k * D + d];
-    base += unit_in_range<T>(mean, std) ? Terms(mean, std, c.rectified).terms.base : not_a_number();
+// A block takes one component, and a thread two units. Components and units past the last are written as nothing.
+__global__ void __launch_bounds__(kThreads) pack(const Components c, const Tables tables) {
+  const auto join = [](Totals a, Totals b) {
+    return Totals{a.on + b.on,
+                  a.off + b.off,
+                  a.cancelled + b.cancelled,
+                  a.gained + b.gained,
+                  a.coefficients + b.coefficients,
+                  larger(a.largest, b.largest)};
+  };
+  const int k = blockIdx.x;
+  Totals all = {};
+  for (int64_t d = threadIdx.x; d < c.D; d += blockDim.x) {
+    const Terms u(c, tables, k, d);
+    const double size = u.square + std::fabs(u.linear);
+    all = join(all, {u.on, u.off, u.cancelled, c.rectified ? larger(-u.on, 0.0) : 0.0, size, size + std::fabs(u.toll)});
+    tables.normals[k * c.D + d] = {u.mean, u.inverse_width};
+    if (c.rectified) tables.silence[k * c.D + d] = u.off - u.on;
   }
-  base = across_block(base, Add{});
-  // Narrow components have a high peak, from which large costs could leave a score near 0. Each stage takes its
-  // share of that peak, so the running sum is never much larger than the score, whose tolerance it must meet.
-  const double share = larger(-base, 0.0) / tables.stages;
+  all = across_block(all, join);
+  if (!c.rectified) all.gained = larger(-all.on, 0.0);
+  const double factor = divisor_for(all.largest);
 
-  double moved = 0;
-  for (int64_t first = 0; first < width; first += kThreads) {
-    const int64_t d = first + threadIdx.x, stage = d / kStageUnits;
-    const int unit = d % kStageUnits;
-    const double mean = d < D ? c.mean[k * D + d] : 0.0, std = d < D ? c.std[k * D + d] : 1.0;
-    const Terms terms(mean, std, c.rectified);
-    const bool centred = d < width && tables.centred[stage] >> unit & 1, plain = d < D && !centred;
-    const double at_zero = across_lanes<kStageUnits>(plain ? terms.at_zero : 0.0, Add{});
-    if (d >= width) continue;
-
-    T* out = tables.coefficients + (panel * tables.stages + stage) * stage_lines(c.rectified) * line + column;
-    if (unit == 0) {
-      *out = T(at_zero - share);
-      moved += *out - at_zero;
-    }
-    out += (1 + unit * unit_lines(c.rectified)) * line;
-    out[0] = T(plain ? terms.a : 0.0), out[line] = T(plain ? terms.b : 0.0);
-    if (c.rectified) out[2 * line] = T(plain ? terms.toll : 0.0);
-    if (centred) {
-      const Unit<T> u = make_unit<T>(mean, std, terms.terms.toll);
-      out = tables.units + (panel * width + d) * kUnitFields * line + column;
-      out[0] = u.mean, out[line] = u.scale, out[2 * line] = u.low, out[3 * line] = u.on, out[4 * line] = u.off;
-    }
+  if (threadIdx.x == 0) {
+    const double log_weight = k >= c.K ? -kInfinity : c.log_weight[k] < kInfinity ? c.log_weight[k] : not_a_number();
+    const bool fits = log_weight == -kInfinity || std::fabs(log_weight) < 1e30;
+    if (fits) all.gained += larger(log_weight, 0.0);
+    tables.peak[k] = log_weight - all.on;
+    tables.start[k] = float(log_weight - all.off + (all.on - all.on)), tables.factor[k] = float(factor);
+    tables.least[k] = float(fits ? least_trusted(all, tables) : not_a_number());
   }
-  moved = across_block(moved, Add{});
-  const double log_weight = k < c.K ? c.log_weight[k] : -kInfinity;
-  if (threadIdx.x == 0) tables.peak[k] = log_weight < kInfinity ? log_weight - base + moved : not_a_number();
+
+  const int own = k % kGroup, column = own / 4 * 2 + own % 2;
+  for (int64_t d = 2 * threadIdx.x; d < int64_t{tables.stages} * kStageUnits; d += 2 * blockDim.x) {
+    const Terms first(c, tables, k, d), second(c, tables, k, d + 1);
+    Line* piece = tables.pieces + (d / kStageUnits * tables.groups + k / kGroup) * piece_lines(c.rectified);
+    const auto put = [&](Part high, double a, double b) {
+      const Split split(float(a / factor), float(b / factor));
+      auto* at = reinterpret_cast<uint32_t*>(piece[high] + column * 4 + d % kStageUnits / 4) + (own & 2) + d % 4 / 2;
+      at[0] = split.high, at[4 * kWarp] = split.low;
+    };
+    put(kSquareHigh, first.square, second.square), put(kLinearHigh, first.linear, second.linear);
+    if (c.rectified) put(kFiredHigh, first.toll, second.toll);
+  }
 }
 
-template <class T>
-Tables<T> make_tables(Launcher& launch, const Components& c, int per_lane, unsigned* centred) {
-  const int64_t padded = round_up(c.K, kWarp * per_lane), stages = ceil_div(c.D, kStageUnits);
-  const Tables<T> tables{per_lane,
-                         int(padded / (kWarp * per_lane)),
-                         stages,
-                         launch.scratch<T>(padded * stages * stage_lines(c.rectified)),
-                         launch.scratch<T>(padded * stages * kStageUnits * kUnitFields),
-                         launch.scratch<double>(padded),
-                         centred};
-  launch(pack<T>, {padded, kThreads, kReductionBytes}, c, tables);
-  return tables;
+Tables make_tables(Launcher& launch, const Components& c) {
+  Tables t = {};
+  t.K = int(c.K), t.groups = int(ceil_div(c.K, kGroup)), t.stages = int(ceil_div(c.D, kStageUnits)), t.D = c.D;
+  const int64_t padded = t.groups * kGroup, width = int64_t{t.stages} * kStageUnits;
+  t.centre = launch.scratch<float>(width), t.scale = launch.scratch<float>(width);
+  t.pieces = launch.scratch<Line>(int64_t{t.stages} * t.groups * piece_lines(c.rectified));
+  for (float** each : {&t.start, &t.factor, &t.least}) *each = launch.scratch<float>(padded);
+  t.peak = launch.scratch<double>(padded);
+  t.normals = launch.scratch<Pack<double, 2>>(padded * c.D);
+  t.silence = launch.scratch<double>(c.rectified * padded * c.D);
+  launch(choose_scales, {ceil_div(width, kWarp), kThreads, kThreads * sizeof(Extent)}, c, t);
+  const int threads = int(std::min<int64_t>(round_up(c.D, kWarp), kThreads));
+  launch(pack, {padded, threads, kThreads * sizeof(Totals)}, c, t);
+  return t;
 }
 
 }  // namespace
@@ -105,13 +136,8 @@ std::shared_ptr<const Packing> packing_of(Launcher& launch, Mixture& mixture) {
   const std::lock_guard held(mixture.lock);
   auto packing = std::static_pointer_cast<Packing>(mixture.packed);
   if (packing && packing->stream == launch.stream()) return packing;
-
-  const Components c = mixture;
-  unsigned* centred = launch.zeros<unsigned>(ceil_div(c.D, kStageUnits));
-  launch(mark_centred, {c.K, kThreads, kReductionBytes}, c, centred);
   mixture.packed = packing =
-      std::make_shared<Packing>(Packing{launch.stream(), make_tables<float>(launch, c, c.K > 64 ? 4 : 2, centred),
-                                        make_tables<double>(launch, c, 1, centred), launch.release()});
+      std::make_shared<Packing>(Packing{launch.stream(), make_tables(launch, mixture), launch.release()});
   return packing;
 }
 

@@ -1,38 +1,46 @@
-// A mixture's parameters, laid out for the scoring kernel.
+// A mixture's parameters, laid out for scoring in two ways.
 //
-// A row starts from the cost of all zeros, and each non-zero unit adds (a x + b) x + toll, so zeros are free.
-// That sum cancels for a unit that is always on and far from zero. Such units are marked `centred`, and every
-// row pays for them in the form of common/unit.h.
+// For the tensor cores, a unit's cost is a sum over its features. That sum cancels where a component is narrow and far
+// from t = 0. So each component knows how far from 0 a score must be for the tolerance to cover its error, and any
+// other score is done again in float64, about the mean.
 #pragma once
 
-#include "cuda/launch.cuh"
+#include "cuda/features.cuh"
 
 namespace pyig {
 
-constexpr int kStageUnits = 16;  // units whose coefficients are in shared memory together
-constexpr int kUnitFields = 5;   // of Unit
+constexpr int kStageUnits = 16, kGroup = 16;  // the units and the components of one piece of the coefficients
+constexpr int kStagesPerSum = 32;             // a longer float32 sum would lose too much
 
-// A stage is made of lines, each with one number for every component of a panel: first the cost of the stage's
-// zeros, and then a, b and (if rectified) toll for each unit.
-PYIG_INLINE constexpr int unit_lines(bool rectified) { return rectified ? 3 : 2; }
-PYIG_INLINE constexpr int stage_lines(bool rectified) { return 1 + kStageUnits * unit_lines(rectified); }
+// A piece has a line for each Part of the coefficients. In a line, each lane has the b of two multiply_add. They are
+// ordered so that lane 4 g + t brings units 4 t to 4 t + 3, and gets the sums of components 4 t to 4 t + 3.
+using Line = uint4[kWarp];
+PYIG_INLINE constexpr int piece_lines(bool rectified) { return rectified ? 6 : 4; }
 
-// A panel is 32 × per_lane components. Its component 32 c + i is at place per_lane × i + c of a line, so that
-// lane i reads all of its own at once.
-template <class T>
 struct Tables {
-  int per_lane, panels;
-  int64_t stages;
-  T* coefficients;    // (panels, stages, stage_lines, line)
-  T* units;           // (panels, stages × kStageUnits, kUnitFields, line), written for centred units alone
-  double* peak;       // (panels × line): a score is this less the costs; NaN if a parameter is out of T's range
-  unsigned* centred;  // (stages): a bit for each unit
+  int K, groups, stages;
+  int64_t D;
+
+  float *centre, *scale;  // (stages × kStageUnits)
+  Line* pieces;           // (stages, groups, piece_lines)
+  // Each (groups × kGroup). A score is start - factor · cost, and is trusted if its size is `least` or more.
+  float *start, *factor, *least;
+
+  // The exact score is peak, less ((x - mean) · inverse width)² for each unit, or `silence` for a rectified zero.
+  double* peak;              // (groups × kGroup); NaN after a bad parameter
+  Pack<double, 2>* normals;  // (groups × kGroup, D): mean and inverse width
+  double* silence;           // the same shape
+
+  template <bool Rectified>
+  PYIG_DEVICE Scaling<Rectified> scaling(int64_t unit) const {
+    return {Rectified ? Four{} : *reinterpret_cast<const Four*>(centre + unit),
+            *reinterpret_cast<const Four*>(scale + unit)};
+  }
 };
 
 struct Packing {
   cudaStream_t stream;
-  Tables<float> narrow;
-  Tables<double> wide;
+  Tables tables;
   std::vector<std::shared_ptr<void>> memory;
 };
 

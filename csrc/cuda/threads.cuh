@@ -10,12 +10,13 @@
 
 #define PYIG_DEVICE __device__ __forceinline__
 #ifdef __CUDACC__
-#define PYIG_UNROLL _Pragma("unroll")
-#define PYIG_ROLLED _Pragma("unroll 1")
+#define PYIG_PRAGMA(text) _Pragma(#text)
 #else
-#define PYIG_UNROLL
-#define PYIG_ROLLED
+#define PYIG_PRAGMA(text)
 #endif
+#define PYIG_UNROLL PYIG_PRAGMA(unroll)
+#define PYIG_UNROLL_BY(n) PYIG_PRAGMA(unroll(n))
+#define PYIG_ROLLED PYIG_UNROLL_BY(1)
 
 extern __shared__ uint4 block_memory[];
 
@@ -40,9 +41,9 @@ PYIG_DEVICE int warp() { return threadIdx.x / kWarp; }
 PYIG_DEVICE int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 PYIG_DEVICE int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
-// N values that one instruction moves.
+// N values that the widest instructions move.
 template <class T, int N>
-struct alignas(N * sizeof(T)) Pack {
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
   T at[N];
 };
 
@@ -54,11 +55,22 @@ struct Min { template <class T> PYIG_DEVICE T operator()(T a, T b) const { retur
 struct Or { template <class T> PYIG_DEVICE T operator()(T a, T b) const { return a | b; } };
 // clang-format on
 
+// The value of the lane whose number differs from this one's by the bits of `step`.
+template <class T>
+PYIG_DEVICE T from_lane_across(T value, int step) {
+  struct Words {
+    unsigned at[sizeof(T) / 4];
+  } words = bits_as<Words>(value);
+  PYIG_UNROLL
+  for (unsigned& word : words.at) word = __shfl_xor_sync(kAllLanes, word, step);
+  return bits_as<T>(words);
+}
+
 // Gives every lane the result over its group of `Lanes` neighbours.
 template <int Lanes = kWarp, class T, class Op>
 PYIG_DEVICE T across_lanes(T value, Op op) {
   PYIG_UNROLL
-  for (int step = Lanes / 2; step; step /= 2) value = op(value, __shfl_xor_sync(kAllLanes, value, step));
+  for (int step = Lanes / 2; step; step /= 2) value = op(value, from_lane_across(value, step));
   return value;
 }
 
@@ -73,11 +85,11 @@ PYIG_DEVICE T across_warps(T value, Op op, T* room) {
   return value;
 }
 
-// For kernels of kThreads whose only use of shared memory, kReductionBytes of it, is this.
+// For kernels whose only use of shared memory is this. It takes a T for each thread.
 constexpr int kReductionBytes = kThreads * sizeof(double);
-template <class Op>
-PYIG_DEVICE double across_block(double value, Op op) {
-  return across_lanes(across_warps(value, op, shared_memory<double>()), op);
+template <class T, class Op>
+PYIG_DEVICE T across_block(T value, Op op) {
+  return across_lanes(across_warps(value, op, shared_memory<T>()), op);
 }
 
 }  // namespace pyig

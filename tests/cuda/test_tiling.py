@@ -6,24 +6,63 @@ import pytest
 import torch
 
 from pyig import check, ops, reference
+from pyig.ops.backend import defers_errors
 
 
 def draw(device, *args, **kwargs):
     return [t.to(device) for t in check.draw_mixture(*args, **kwargs)]
 
 
-def test_several_chunks_of_rows(backend):
-    x, *mixture = draw(backend, 3300, 5, 300, True, 4)
-    assert check.mixture_stats_error(x, *mixture, True, x[:, 0]) <= 1
+def enough(backend, N):
+    """Rows that fill this device as N fill the emulated one, which has two multiprocessors."""
+    return N * (torch.cuda.get_device_properties(backend).multi_processor_count // 2 if backend.type == "cuda" else 1)
 
 
-def test_several_chunks_of_weights(backend):
-    """Weights that repeat one value take no memory, and the last row is the first of a new chunk."""
-    x = torch.arange(1025.0, device=backend)[:, None]
-    weights = (x % 1024 == 0).expand(-1, 32768)
-    stats = ops.weighted_stats(x, weights, False)
-    assert stats.count.unique().tolist() == [2]
-    assert stats.mean.unique().tolist() == [512]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_several_chunks_of_rows(backend, dtype):
+    x, *mixture = draw(backend, enough(backend, 3300), 5, 330, True, 4)
+    assert check.mixture_stats_error(x.to(dtype), *mixture, True, x[:, 0]) <= 1
+
+
+def test_several_chunks_that_are_copied(backend):
+    """Rows that repeat one value take no memory until they are copied."""
+    values = (torch.arange(enough(backend, 300), device=backend) % 7).half()[:, None]
+    x, weights = values.expand(-1, 4099), torch.cat([values < 3, values == 6], 1)
+    stats, wanted = ops.weighted_stats(x, weights), reference.weighted_stats(values, weights)
+    torch.testing.assert_close(stats.moments, wanted.moments.expand(-1, -1, 4099))
+    mean = torch.tensor([[1.0], [4.0]], device=backend).expand(-1, 4099)
+    assert check.log_prob_error(x, mean, mean, True) <= 1
+    assert check.assign_error(x, mean[:, 0], mean, mean, True) <= 1
+
+
+@pytest.mark.parametrize("apart", [0.3, 3, 30])
+def test_a_large_gradient(backend, rectified, apart):
+    """Components near the centre take the tensor cores. The posteriors give each column a scale of its own."""
+    x, log_weight, mean, std = draw(backend, enough(backend, 701), 43, 37, rectified, apart)
+    signed = torch.randn(len(x), 37, generator=torch.Generator().manual_seed(0)).to(backend)
+    posteriors = (log_weight + reference.log_prob(x, mean, std, rectified)).softmax(1).float()
+    for grad in (signed, posteriors * torch.logspace(-36, 30, 37, device=backend)):
+        assert check.gradient_error(x, mean, std, rectified, grad) <= 1
+
+
+def test_a_large_gradient_with_an_outlier(backend, rectified):
+    x, _, mean, std = draw(backend, enough(backend, 2500), 24, 20, rectified, 0.3)
+    x[-1, -1] = 1e6
+    assert check.gradient_error(x, mean, std, rectified, torch.ones(len(x), 20, device=backend)) <= 1
+    if rectified and defers_errors(backend):
+        x[-1, -1] = -1
+        assert torch.autograd.grad(ops.log_prob(x, mean.requires_grad_(), std).sum(), mean)[0].isnan().all()
+
+
+@pytest.mark.parametrize("D", [16, 512, 2100])
+@pytest.mark.parametrize("gamma", [1, 3, 6, 12])
+def test_rows_of_one_value_under_identical_units(backend, rectified, gamma, D):
+    """Every unit has the same roundings. The last component draws the Gaussian centre to 0."""
+    std = torch.linspace(0.2, 0.45, 16, dtype=torch.float64)
+    mean = gamma * std
+    mean[-1], std[-1] = 0, 0.01
+    x = (0.33 * (gamma + torch.linspace(-1, 1, 64)))[:, None].expand(-1, D).to(backend)
+    assert check.log_prob_error(x, *(t[:, None].expand(-1, D).to(backend) for t in (mean, std)), rectified) <= 1
 
 
 def test_a_block_takes_several_tiles_of_wide_rows(backend, rectified):

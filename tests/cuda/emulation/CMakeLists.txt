@@ -2,6 +2,6 @@
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 add_backend(emulated ${sources} device.cpp)
 target_compile_definitions(_emulated PRIVATE PYIG_CUDA)
-target_include_directories(_emulated PRIVATE .)
+target_include_directories(_emulated BEFORE PRIVATE .)
 # Shared memory is one untyped array, and shadow stacks would refuse the fibres' jumps.
 target_compile_options(_emulated PRIVATE -O2 -fno-strict-aliasing -fcf-protection=none -fvisibility=hidden)

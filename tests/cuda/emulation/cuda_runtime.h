@@ -41,7 +41,14 @@ struct cudaLaunchConfig_t {
 
 namespace emulation {
 
-enum class Meeting { block, warp, shuffle, ballot };
+enum class Meeting { block, warp, shuffle, ballot, product };
+
+// What a lane brings to a product, by its address. See csrc/cuda/instructions.cuh.
+struct Operands {
+  float* sum;
+  const uint32_t* a;
+  uint32_t b[2];
+};
 
 // Waits until the whole block or warp has come to the same kind of meeting. Gives what each lane brought.
 const uint64_t* meet(Meeting, unsigned lanes, uint64_t brought);
@@ -100,6 +107,10 @@ void atomicAdd(T* at, T value) {
   *at += value;
 }
 template <class T>
+void atomicMax(T* at, T value) {
+  if (value > *at) *at = value;
+}
+template <class T>
 void atomicOr(T* at, T value) {
   *at |= value;
 }
@@ -108,5 +119,8 @@ template <class T>
 T __ldg(const T* at) {
   return *at;
 }
+inline float __fdividef(float a, float b) { return a / b; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(int(bits)); }
+inline int __ffsll(uint64_t bits) { return __builtin_ffsll(int64_t(bits)); }
+inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

@@ -1,0 +1,56 @@
+// The instructions that C++ has no words for. The emulation has a file of this name that stands in for it.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "cuda/threads.cuh"
+
+namespace pyig {
+
+// Two float16 in one register, rounded to nearest. The first is in the low bits.
+PYIG_DEVICE uint32_t to_halves(float first, float second) {
+  return bits_as<uint32_t>(__half2_raw(__floats2half2_rn(first, second)));
+}
+
+PYIG_DEVICE Pack<float, 2> from_halves(uint32_t bits) {
+  const float2 both = __half22float2(__half2(bits_as<__half2_raw>(bits)));
+  return {both.x, both.y};
+}
+
+// sum (16 × 8) += a (16 × 16) · b (16 × 8) on the tensor cores, by the whole warp. Products are exact, and their sum
+// is rounded toward zero. Lane 4 g + t holds:
+//   of a, columns 2 t and 2 t + 1 of rows g and g + 8, and then the same 8 columns on;
+//   of b, rows 2 t and 2 t + 1 of column g, and then the same 8 rows on;
+//   of sum, columns 2 t and 2 t + 1 of row g, and then of row g + 8.
+PYIG_DEVICE void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  PYIG_UNROLL
+  for (int half = 0; half < 2; half++)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+#endif
+}
+
+// A load that leaves the L1 cache alone, and brings the rest of its line into L2.
+PYIG_DEVICE Pack<float, 4> load_streaming(const float* from) {
+  Pack<float, 4> values;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values.at[0]), "=f"(values.at[1]), "=f"(values.at[2]), "=f"(values.at[3])
+               : "l"(from));
+  return values;
+}
+
+// exp(x) for x <= 0, to about 2e-7 (1 - x) of itself, and 0 where that is denormal.
+PYIG_DEVICE float quick_exp(float x) {
+  x *= float(1 / kLog2);
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace pyig

@@ -1,0 +1,28 @@
+// Stands in for the file of this name in csrc/cuda.
+#pragma once
+
+#include "cuda/threads.cuh"
+
+namespace pyig {
+
+inline uint32_t to_half(float value) {
+  const float size = std::fabs(value);
+  if (!(size < 65520)) return value != value ? 0x7fff : value < 0 ? 0xfc00 : 0x7c00;
+  const float shift = 0x1p13f * larger(bits_as<float>(bits_as<uint32_t>(size) & 0x7f800000), 0x1p-14f);
+  return bits_as<uint32_t>((size + shift - shift) * 0x1p-112f) >> 13 | bits_as<uint32_t>(value) >> 31 << 15;
+}
+
+inline uint32_t to_halves(float first, float second) { return to_half(first) | to_half(second) << 16; }
+
+inline Pack<float, 2> from_halves(uint32_t bits) { return {Half{uint16_t(bits)}, Half{uint16_t(bits >> 16)}}; }
+
+inline void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const emulation::Operands operands{sum, a, {b0, b1}};
+  emulation::meet(emulation::Meeting::product, kAllLanes, uintptr_t(&operands));
+}
+
+inline Pack<float, 4> load_streaming(const float* from) { return *reinterpret_cast<const Pack<float, 4>*>(from); }
+
+inline float quick_exp(float x) { return x < -87 ? 0.0f : std::exp(x); }
+
+}  // namespace pyig
