@@ -16,6 +16,7 @@ struct Exact {
   // Fills the whole sheet, or only its NaNs.
   template <class T>
   PYIG_DEVICE void fill(const Sheet<T>& sheet, bool all) const {
+    __syncwarp();
     PYIG_ROLLED
     for (int patch = 0; patch < kTeam / kSide * sheet.width / kSide; patch++) {
       const int row = lane() / kTeam * kTeam + patch % (kTeam / kSide) * kSide, i = patch / (kTeam / kSide) * kSide;

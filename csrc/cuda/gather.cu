@@ -132,6 +132,7 @@ __global__ void __launch_bounds__(kGatherWarps* kWarp, 3)
     if constexpr (sizeof(X) == 4)
       if (fits_float(weights.dtype)) done = task.absorb(queue.rows, queue.lifted, queued, started);
     if (!done) task.absorb(queue.rows, queue.weights, queued, started);
+    __syncwarp();
   }
 }
 

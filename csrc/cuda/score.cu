@@ -149,10 +149,10 @@ __global__ void __launch_bounds__(kTileRows<Groups>, kResident<Groups>)
         for (int group = 0; group < Groups; group++)
           if (group < groups) costs[group].add(features, pieces[group]);
       }
-      if (Groups > kSheetGroups || tables.stages <= kStagesPerSum) break;
       PYIG_UNROLL
       for (int group = 0; group < kSheetGroups; group++)
-        costs[group].exchange(rows, group, next.stage != kStagesPerSum, next.stage);
+        if (Groups == kSheetGroups && tables.stages > kStagesPerSum)
+          costs[group].exchange(rows, group, next.stage != kStagesPerSum, next.stage);
     } while (next.stage);
 
     const Cursor<Groups> now = next.panel_before(tables);
@@ -189,7 +189,6 @@ __global__ void __launch_bounds__(kWordRows, 6)
   for (; sheet.first_row < round_up(x.rows, kWordRows); sheet.first_row += int(grid_threads()))
     for (sheet.first = 0; sheet.first < tables.K; sheet.first += kSheet) {
       sheet.width = smaller(kSheet, tables.groups * kGroup - sheet.first);
-      __syncwarp();
       Exact<X, Rectified>{x, tables, beyond_float}.fill(sheet, true);
       __syncwarp();
       deliver(sheet, int(x.rows), tables.K, out);
