@@ -93,10 +93,9 @@ class Chain:
 
     def _arguments(self, batch: Sequence[Tensor], prune: bool = True) -> tuple[list[Tensor], Tensor, list[Tensor]]:
         dtype = result_dtype(*batch) if prune else torch.float64
-        emissions = [
-            packed.log_prob(x, dtype, margin if prune else math.inf)
-            for packed, x, margin in zip(self._packed, batch, self._margins, strict=True)
-        ]
+        # A GPU scores every state anyway, and finding the margins would wait for it.
+        margins = self._margins if prune and self.weights.is_cpu else [math.inf] * len(batch)
+        emissions = [p.log_prob(x, dtype, margin) for p, x, margin in zip(self._packed, batch, margins, strict=True)]
         return emissions, torch.zeros_like(self.weights), self._log_transitions
 
     def expect(self, batch: Sequence[Tensor], weight: Tensor | None) -> Evidence:

@@ -105,7 +105,7 @@ class Order {
 };
 
 // The tensor cores cut each term to 25 bits below the largest, and the sum to float32, both toward zero.
-[[gnu::no_sanitize("address", "undefined")]] void multiply(const uint64_t* brought) {
+void multiply(const uint64_t* brought) {
   const auto operands = [&](int lane) { return *reinterpret_cast<const Operands*>(brought[lane]); };
   float a[16][16], b[8][16];
   for (int lane = 0; lane < kWarp; lane++)
