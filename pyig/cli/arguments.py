@@ -84,7 +84,7 @@ def _add_graph(graph: ArgumentParser) -> None:
     rivals.add_argument("--versus", metavar="CLASS", help="why that class and not this one")
     rivals.add_argument("--label", metavar="CLASS", help="the true class of a misclassified --image: draw both graphs")
     graph.add_argument("--rank", choices=("effect", "likelihood"), default="effect", help="default: effect")
-    graph.add_argument("-n", type=int, default=3, help="words a layer (default: 3)")
+    graph.add_argument("-n", type=int, default=3, help="the most words a layer (default: 3)")
     graph.add_argument("--whole-images", action="store_true", help="show examples whole, not as crops")
     graph.add_argument("--ablation", metavar="FILE", help="also test the graph: print the drops, and plot them here")
     graph.add_argument("--data", metavar="FOLDER", help="in place of the images that the atlas remembers")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from pyig.effects.choice import Choice
 
+_LEAST_SHARE = 0.05  # of the effect of a layer's strongest chosen word
+
 
 @torch.inference_mode(False)
 @torch.enable_grad()
@@ -49,17 +51,22 @@ def word_effects(
 
 
 def strongest(effects: Tensor, words: Tensor, n: int) -> list[int]:
-    """Choose the `n` words that do most beyond what as many other positions of the same input would do.
+    """Choose up to `n` words that do most beyond what as many other positions of the same input would do.
 
     Both arguments are (B, P). The total effect alone would favour words that merely cover much, and the effect per
-    position ones that are rare. The words have a positive effect, the greatest first.
+    position ones that are rare. The words have a positive effect, the greatest first. A place stays empty rather than
+    go to a word whose effect is negligible beside theirs.
     """
     positions = effects.shape[1]
     others = (effects.sum(1, keepdim=True) - effects) / max(positions - 1, 1)
     merit = _by_word(effects - others, words)
     totals = _by_word(effects, words).tolist()
-    ranked = merit.argsort(descending=True, stable=True).tolist()
-    return sorted([word for word in ranked if totals[word] > 0][:n], key=totals.__getitem__, reverse=True)
+    kept: list[int] = []
+    for word in merit.argsort(descending=True, stable=True).tolist():
+        if totals[word] > 0 and len(kept) < n:
+            kept = sorted([*kept, word], key=totals.__getitem__, reverse=True)
+            kept = [other for other in kept if totals[other] >= _LEAST_SHARE * totals[kept[0]]]
+    return kept
 
 
 def _by_word(values: Tensor, words: Tensor) -> Tensor:

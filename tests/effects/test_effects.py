@@ -63,7 +63,14 @@ def test_a_word_does_not_win_by_size_or_by_luck():
     sizes = torch.tensor([800, 40, 20, 1, 139])  # a background, two parts, a fluke, and a word against the class
     words = torch.arange(5).repeat_interleave(sizes)[None]
     effects = torch.tensor([0.1, 0.8, 1.0, 2.0, -0.1], dtype=torch.float64)[words]
-    assert [strongest(effects, words, n) for n in (1, 2, 5)] == [[1], [1, 2], [0, 1, 2, 3]]
+    assert [strongest(effects, words, n) for n in (1, 2, 5)] == [[1], [1, 2], [0, 1, 2]]
+
+
+def test_a_negligible_word_leaves_its_place_to_another_or_empty():
+    words = torch.arange(4).repeat_interleave(torch.tensor([10, 1, 1, 88]))[None]  # a part, two flukes, a background
+    for background, expected in ((0.0, [0]), (0.02, [0, 3])):
+        effects = torch.tensor([1.0, 0.4, 0.001, background], dtype=torch.float64)[words]
+        assert strongest(effects, words, 3) == expected
 
 
 @pytest.mark.parametrize("versus", [None, 2])

@@ -34,6 +34,7 @@ def test_the_top_word_lies_on_the_shortcut(pictures):
     assert share_right(model, *draw_shapes(200, (), seed=5)[:2]) < 0.8  # it does need the mark
     graph = atlas.class_graph(MARKED)
     assert share_on_mark(atlas, graph, pictures)[0] > 0.9
+    assert min(node.score for node in graph.nodes) > 0.1  # no word of the background fills a place
     for layer in graph.ablation(pictures.images).layers:
         assert layer.drop > layer.control + 0.5
 
