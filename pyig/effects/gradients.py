@@ -1,5 +1,6 @@
 """Choosing the words that the network uses, by carrying a logit's gradient down through them."""
 
+import warnings
 from collections.abc import Mapping
 
 import torch
@@ -23,7 +24,15 @@ def choose_by_effect(
     seeds = [torch.ones_like(upper)]
     chosen = {name: Choice([], [], torch.empty(0, 0)) for name in maps}
     for name, lower in reversed(list(maps.items())):
-        gradients = [_carry(upper, lower, seed) for seed in seeds]
+        gradients = [torch.autograd.grad(upper, lower, seed, retain_graph=True, allow_unused=True)[0] for seed in seeds]
+        if gradients[0] is None:
+            warnings.warn(
+                f"No gradient reaches '{name}' from above, so no word has an effect from there down. The network "
+                "detaches it, runs it under inference_mode, or does not use it there. Try rank='likelihood' "
+                "(--rank likelihood).",
+                stacklevel=1,
+            )
+            break
         effects = torch.stack([torch.linalg.vecdot(g, lower.detach()) for g in gradients]).cpu().double()
         found = words[name].cpu()
         kept = strongest(effects.sum(0).flatten(1), found.flatten(1), n)
@@ -72,8 +81,3 @@ def strongest(effects: Tensor, words: Tensor, n: int) -> list[int]:
 def _by_word(values: Tensor, words: Tensor) -> Tensor:
     """Sum values over each word's positions, per input."""
     return torch.bincount(words.flatten(), values.flatten()) / len(words)
-
-
-def _carry(upper: Tensor, lower: Tensor, seed: Tensor) -> Tensor:
-    (gradient,) = torch.autograd.grad(upper, lower, seed, retain_graph=True, materialize_grads=True)
-    return gradient

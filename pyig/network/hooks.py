@@ -87,7 +87,7 @@ class Squashing(TorchFunctionMode):
     _last: tuple[Tensor, Tensor] | None = None
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") not in ("sigmoid", "sigmoid_", "softmax") or not args:
+        if getattr(func, "__name__", "") not in ("sigmoid", "sigmoid_", "softmax", "log_softmax") or not args:
             return func(*args, **(kwargs or {}))
         self._last = args[0].clone(), func(*args, **(kwargs or {}))
         return self._last[1]
@@ -97,6 +97,18 @@ class Squashing(TorchFunctionMode):
         if self._last and (self._last[1].data_ptr(), self._last[1].numel()) == (scores.data_ptr(), scores.numel()):
             return self._last[0].reshape(scores.shape)
         return scores
+
+
+class Recording(TorchFunctionMode):
+    """Once `started`, keeps autograd on, also through a model's own `no_grad` around a frozen backbone."""
+
+    started = False
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.started and not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return func(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
 
 
 def first_tensor(output: Any) -> Tensor | None:
@@ -110,15 +122,15 @@ def with_first_tensor(output: Any, tensor: Tensor) -> Any:
     return pytree.tree_map(lambda leaf: tensor if leaf is old else leaf, output)
 
 
-def class_scores(output: Any) -> Tensor:
-    """The (B, M) scores among what a model returned."""
+def class_scores(output: Any, size: int) -> Tensor:
+    """The (B, M) scores among what a model returned for a batch of `size`."""
     named = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)
     tensors = [leaf for leaf in pytree.tree_leaves(output if named is None else named) if isinstance(leaf, Tensor)]
+    if size == 1 and tensors and all(tensor.ndim < 2 for tensor in tensors):  # `squeeze()` took the batch axis too
+        tensors = [tensor[None] for tensor in tensors]
     for tensor in tensors:
         if tensor.ndim and tensor.is_floating_point() and tensor.shape[2:].numel() == 1:
             return tensor.reshape(len(tensor), -1)
-    if len(tensors) == 1 and tensors[0].ndim == 0:  # a squeezed single logit, for a batch of one
-        return tensors[0].reshape(1, 1)
     raise ValueError(
         f"The model must return class scores of shape (batch, classes), but its tensors have shapes "
         f"{[tuple(tensor.shape) for tensor in tensors]}. Wrap it in a module that returns the scores."

@@ -29,6 +29,8 @@ class Layer:
         """The module's output as (B, H, W, C), sharing its memory where possible. `extent` is the input's size."""
         if self.layout == "tokens":
             return output[:, self.prefix :].unflatten(1, self._token_grid(output.shape[1] - self.prefix, extent))
+        if output.ndim == 1:  # `squeeze()` took the batch axis of a single input
+            return output[None, None, None]
         moved = output.movedim(1, -1) if self.layout == "first" else output
         while moved.ndim < 4:
             moved = moved.unsqueeze(1)

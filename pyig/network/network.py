@@ -90,7 +90,9 @@ class Network:
                 inputs, set(self.layers if layers is None else layers), maps, grad, edit or {}, False
             )
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            logits = squashing.logits(hooks.class_scores(output)).float()
+            logits = squashing.logits(hooks.class_scores(output, len(inputs))).float()
+            if grad and not logits.requires_grad:  # the model cuts its own gradients, so every effect is zero
+                logits = logits.clone().requires_grad_()
             return Run(maps, torch.cat([-logits / 2, logits / 2], 1) if logits.shape[1] == 1 else logits)
 
     def maps(self, inputs: Tensor, layers: Iterable[str], edit: Mapping[str, Edit] | None = None) -> dict[str, Tensor]:
@@ -116,6 +118,7 @@ class Network:
     ) -> Any:
         sides = [inputs.shape[axis + 1] for axis in self.outline.axes]
         extent: Pair = (sides[0], sides[1]) if len(sides) == 2 else (1, 1)
+        recording = hooks.Recording()
 
         def visit(layer: Layer, calls: Any, module: nn.Module, args: Any, output: Any) -> Any:
             if next(calls) != layer.call:
@@ -125,7 +128,7 @@ class Network:
             # A copy, because an in-place ReLU or += may follow.
             rows = layer.view(tensor, extent).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             if grad and not rows.requires_grad:
-                torch.set_grad_enabled(True)
+                recording.started = True
                 rows.requires_grad_()
             if layer.name in edit:
                 rows = edit[layer.name](rows)
@@ -144,7 +147,14 @@ class Network:
                 layer = self.layers[name]
                 hook = partial(visit, layer, itertools.count())
                 stack.enter_context(self._modules[layer.module].register_forward_hook(hook))
-            with suppress(_Enough), ConstantSpread() if grad else nullcontext():
+            if grad:
+                stack.enter_context(ConstantSpread())
+                stack.enter_context(recording)
+                if any(isinstance(module, nn.RNNBase) for module in self._modules.values()):
+                    # cuDNN's recurrent layers have no backward pass in eval mode.
+                    stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                    torch.backends.cudnn.enabled = False
+            with suppress(_Enough):
                 output = self.model(inputs)
         if missing := keep - set(maps):
             raise ValueError(

@@ -85,7 +85,7 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
             stack.enter_context(module.register_forward_pre_hook(lambda *_: starts.append(len(outputs))))
             stack.enter_context(module.register_forward_hook(partial(record, name)))
         try:
-            scores = hooks.class_scores(model(hooks.placed(torch.stack([example] * _BATCH), model)))
+            scores = hooks.class_scores(model(hooks.placed(torch.stack([example] * _BATCH), model)), _BATCH)
         except Exception as error:
             error.add_note(f"The model was given a batch of inputs of shape {tuple(example.shape)}, {example.dtype}.")
             raise

@@ -101,12 +101,13 @@ def test_other_precisions(trained, dtype):
 
 
 @pytest.mark.parametrize(
-    "finish", [lambda z: (z, None), lambda z: {"hidden": z[:, :2], "logits": z}, lambda z: z.softmax(1)]
+    "finish",
+    [lambda z: (z, None), lambda z: {"hidden": z[:, :2], "logits": z}, lambda z: z.softmax(1), nn.LogSoftmax(1)],
 )
 def test_outputs_in_tuples_dicts_or_probabilities(trained, finish):
     atlas = pyig.fit(Wrapped(trained, finish), (IMAGES, LABELS), n_words=4)
     logits = atlas.fitted.read(IMAGES).logits
-    torch.testing.assert_close(logits.softmax(1), trained(IMAGES).softmax(1))
+    torch.testing.assert_close(logits, trained(IMAGES))
 
 
 @pytest.mark.parametrize("finish", [lambda z: z[:, None], lambda z: z.squeeze(), lambda z: z[:, None].sigmoid()])
@@ -182,3 +183,42 @@ def test_a_model_that_flattens_with_view_gives_the_same_words():
     viewing, plain = (nn.Sequential(*body, flatten, head) for flatten in (Viewing(), nn.Flatten()))
     ours, theirs = (pyig.fit(model, IMAGES, layers=["2", "5"], n_words=4).words(IMAGES) for model in (viewing, plain))
     assert all((ours[layer] == theirs[layer]).float().mean() > 0.99 for layer in ("2", "5"))
+
+
+class Joined(nn.Module):
+    def __init__(self, net, join):
+        super().__init__()
+        self.body, self.head, self.join = net[:7], net[8:], join
+
+    def forward(self, x):
+        return self.head(self.join(self.body, x))
+
+
+@pytest.mark.parametrize(
+    "join", [lambda body, x: body(x).squeeze(), torch.no_grad()(lambda body, x: body(x).flatten(1))]
+)
+def test_a_squeezed_batch_or_a_frozen_backbone_changes_no_graph(trained, join):
+    models = (Joined(trained, how) for how in (join, lambda body, x: body(x).flatten(1)))
+    ours, plain = (
+        pyig.fit(model, IMAGES, ["body.2", "body.5", "head.9"], 4).image_graph(IMAGES[-1]) for model in models
+    )
+    assert repr(ours) == repr(plain)
+    assert (ours.data.target.word, len({node.layer for node in ours.nodes})) == (2, 3)
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_cut_gradient_is_reported(trained, frozen):
+    model = Joined(copy.deepcopy(trained).requires_grad_(not frozen), lambda body, x: body(x).flatten(1).detach())
+    with pytest.warns(UserWarning, match="No gradient reaches 'body.5'"):
+        assert pyig.fit(model, IMAGES, n_words=4).image_graph(IMAGES[0]).nodes == []
+
+
+def test_gradients_pass_recurrent_layers_without_cudnn():
+    recurrent, seen = nn.LSTM(2, 4, batch_first=True), []
+    model = nn.Sequential(nn.Linear(2, 2), Wrapped(recurrent, lambda out: out[0][:, -1]), nn.Linear(4, 2))
+    inputs = torch.randn(20, 30, 2)
+    atlas = pyig.fit(model, inputs, ["0"], 2)
+    with recurrent.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cudnn.enabled)):
+        atlas.image_graph(inputs[0])
+    assert (seen, torch.backends.cudnn.enabled) == ([False], True)
