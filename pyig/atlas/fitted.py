@@ -52,7 +52,7 @@ class Fitted:
 
     def input(self, example: Any) -> Tensor:
         """One input on the CPU, from a file, a PIL image, or an array without a batch axis."""
-        result = self.subject.reader(example).cpu()
+        result = self.subject.reader(example)
         self.check_shape(result.shape, "One input, without a batch axis,")
         return result
 

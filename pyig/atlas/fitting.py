@@ -18,7 +18,7 @@ from pyig.atlas import sample, summary
 from pyig.atlas.atlas import Atlas
 from pyig.atlas.checkpoint import Checkpoint
 from pyig.atlas.fitted import Fitted
-from pyig.atlas.passes import from_all, from_rank, join_team, passing, progress, team
+from pyig.atlas.passes import check_finite, from_all, from_rank, join_team, passing, progress, team
 from pyig.atlas.subject import Origin, Subject, signature
 from pyig.atlas.survey import Level, Survey
 from pyig.atlas.vocabulary import Vocabulary, clustering_device
@@ -221,12 +221,5 @@ def _runs(job: _Job, ids: Tensor, description: str, after: int = -1) -> Iterator
     rank, size = team()
     for batch in passing(job.source, ids.split(job.network.batch_size)[rank::size], job.labelling, description, after):
         run = job.network.run(batch.inputs)
-        sums = torch.stack([values.flatten(1).sum(1) for values in (*run.maps.values(), run.logits)])
-        finite = sums.isfinite().all(0)
-        if not finite.all():
-            place = int(batch.ids[int(finite.int().argmin())])
-            raise ValueError(
-                f"The network gives NaN or infinity for {job.source.name(place) or f'input {place}'}. "
-                "Check that input, and the model's weights and precision."
-            )
+        check_finite(job.source, batch, run)
         yield batch, run

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyig.atlas.fitted import Fitted
-from pyig.atlas.passes import passing, skipped_note
+from pyig.atlas.passes import check_finite, passing, skipped_note
 from pyig.network.classes import match
 from pyig.network.sources import Source, open_source
 
@@ -58,7 +58,9 @@ def mistakes(fitted: Fitted, data: Any) -> list[Mistake]:
         source, torch.arange(source.size).split(network.batch_size), labelling, "Looking for mistakes"
     ):
         fitted.check_shape(batch.inputs.shape[1:], "Each input of the data")
-        logits = network.run(batch.inputs, []).logits.cpu().double()
+        run = network.run(batch.inputs, [])
+        check_finite(source, batch, run)
+        logits = run.logits.cpu().double()
         predictions = logits.argmax(1)
         # Log-odds, since probabilities reach 1 and then tie.
         odds = logits.amax(1) - logits.scatter(1, predictions[:, None], -torch.inf).logsumexp(1)

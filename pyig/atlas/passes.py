@@ -6,10 +6,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, distributed
 from tqdm.auto import tqdm
 
 from pyig.network.classes import Labelling
+from pyig.network.network import Run
 from pyig.network.sources import NOT_AN_IMAGE, Batch, Source
 
 T = TypeVar("T")
@@ -60,6 +62,18 @@ def passing(
             if batch:
                 yield batch._replace(labels=labelling(batch.labels))
             bar.update(len(ids))
+
+
+def check_finite(source: Source, batch: Batch, run: Run) -> None:
+    """Name the first input of a batch for which the network gives NaN or infinity."""
+    sums = torch.stack([values.flatten(1).sum(1) for values in (*run.maps.values(), run.logits)])
+    finite = sums.isfinite().all(0)
+    if not finite.all():
+        place = int(batch.ids[int(finite.int().argmin())])
+        raise ValueError(
+            f"The network gives NaN or infinity for {source.name(place) or f'input {place}'}. "
+            "Check that input, and the model's weights and precision."
+        )
 
 
 def skipped_note(skipped: Mapping[str, str], most: int = 20) -> str | None:

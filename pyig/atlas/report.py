@@ -146,7 +146,7 @@ def _case(fitted: Fitted, mistake: Mistake, explained: bool) -> Case:
     name = f"input {mistake.index}" if mistake.name is None else os.path.basename(mistake.name)
     case = Case(name, true, predicted, mistake.confidence)
     try:
-        example = mistake.input.cpu()
+        example = mistake.input
     except ValueError:  # data that can be read only once, with more mistakes than are held
         return case
     case = replace(case, picture=as_picture(tables, tables.look.picture(example)))

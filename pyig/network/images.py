@@ -37,7 +37,9 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
             return as_seen(image)
     except Image.UnidentifiedImageError:
         raise UnreadableImage(path, f"it is none of {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow meets damage with errors of every type
         raise UnreadableImage(path, getattr(error, "strerror", None) or error) from None
 
 
@@ -76,14 +78,14 @@ def takes_grey(model: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class Reader:
-    """Makes one input of a file, a PIL image or an array. `grey` is for networks that take one channel."""
+    """Makes one input, on the CPU, of a file, a PIL image or an array. `grey` is for networks of one channel."""
 
     transform: Transform | None
     grey: bool = False
 
     def __call__(self, example: Any) -> Tensor:
         if not isinstance(example, str | os.PathLike | Image.Image):
-            return as_tensor(example)
+            return as_tensor(example).cpu()
         if self.transform is None:
             raise ValueError(
                 "Images need the preprocessing that the network was trained with, and none is known. Pass "
@@ -94,4 +96,4 @@ class Reader:
         result = self.transform(picture.convert("L") if self.grey else picture)
         if not isinstance(result, Tensor | np.ndarray):
             raise TypeError(f"`transform` must return a tensor, not a {type(result).__name__}. End it with ToTensor().")
-        return as_tensor(result)
+        return as_tensor(result).cpu()

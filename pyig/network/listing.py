@@ -44,7 +44,7 @@ def layers(model: nn.Module, example: Any = None, transform: Transform | None = 
     if example is None and reader.transform is None:
         raise ValueError("The size of the model's input is unknown. Pass one input as `example`, or a `transform`.")
     with torch.random.fork_rng([]):
-        example = reader(Image.radial_gradient("L") if example is None else example).cpu()
+        example = reader(Image.radial_gradient("L") if example is None else example)
         traced = trace(model, example)
         found = [call.layer for call in traced.calls]
         chosen = default_layers(model, traced, example)

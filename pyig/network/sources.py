@@ -152,8 +152,6 @@ class Arrays(Source):
     def __init__(self, inputs: Any, labels: Any = None) -> None:
         super().__init__()
         self.inputs, self.size = inputs, len(inputs)
-        if labels is not None and len(labels) != self.size:
-            raise ValueError(f"There are {self.size} inputs but {len(labels)} labels.")
         if labels is not None and self.size and isinstance(next(iter(labels)), str):
             names, labels = np.unique(labels, return_inverse=True)
             self.classes = names.tolist()
@@ -172,8 +170,8 @@ class Indexed(Source):
         super().__init__()
         self.reader = reader
         self.loader = data if isinstance(data, DataLoader) else None
-        self.dataset = data.dataset if self.loader else data
-        if self.loader and not isinstance(data.sampler, DistributedSampler):
+        self.dataset = data if self.loader is None else data.dataset
+        if self.loader is not None and not isinstance(data.sampler, DistributedSampler):
             with torch.random.fork_rng([]):
                 drawn = torch.tensor(sorted({int(index) for index in data.sampler}), dtype=torch.int64)
             self.dataset = self.dataset if len(drawn) == len(self.dataset) else Subset(self.dataset, drawn.tolist())
@@ -201,9 +199,9 @@ class Indexed(Source):
         loader = DataLoader(
             self.dataset,
             batch_sampler=(ids.tolist() for ids in groups),
-            collate_fn=theirs.collate_fn if theirs else self._collate,
-            num_workers=min(theirs.num_workers, len(groups) - 1) if theirs else 0,
-            worker_init_fn=theirs.worker_init_fn if theirs else None,
+            collate_fn=self._collate if theirs is None else theirs.collate_fn,
+            num_workers=0 if theirs is None else min(theirs.num_workers, len(groups) - 1),
+            worker_init_fn=None if theirs is None else theirs.worker_init_fn,
             generator=torch.Generator().manual_seed(0),
         )
         for ids, (inputs, labels) in zip(groups, map(_batch, loader), strict=False):
@@ -250,6 +248,8 @@ def open_source(data: Any, reader: Reader) -> Source:
     if isinstance(data, Tensor | np.ndarray):
         return Arrays(data)
     if isinstance(data, tuple | list) and len(data) == 2 and (isinstance(data, tuple) or _is_labelling(*data)):
+        if data[1] is not None and len(data[0]) != len(data[1]):
+            raise ValueError(f"There are {len(data[0])} inputs but {len(data[1])} labels.")
         return (
             Arrays(*data) if isinstance(data[0], Tensor | np.ndarray) else Indexed([*zip(*data, strict=True)], reader)
         )

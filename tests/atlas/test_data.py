@@ -54,6 +54,7 @@ def plain(trained):
         lambda root: PAIRS,
         lambda root: DataLoader(PAIRS, 7, shuffle=True, drop_last=True),
         lambda root: DataLoader(PAIRS, batch_sampler=[range(11), range(11, 30)]),
+        lambda root: DataLoader(PAIRS, 64, drop_last=True),
         lambda root: iter(DataLoader(PAIRS, 7)),
         lambda root: list(DataLoader(PAIRS, 7)),
         lambda root: Flowing(),
@@ -182,6 +183,7 @@ def test_the_sample_is_bounded_and_covers_rare_classes_in_sorted_data():
     ("data", "message"),
     [
         ((IMAGES, LABELS[:5]), "30 inputs but 5 labels"),
+        ((list(IMAGES), LABELS[:5]), "30 inputs but 5 labels"),
         ((IMAGES, LABELS + 1), "label 3.*0 to 2"),
         ((IMAGES, LABELS + 0.5), "whole numbers"),
         (IMAGES[:0], "no readable input"),

@@ -172,6 +172,8 @@ def test_nan_is_traced_to_its_input():
     images[17, 0, 3, 3] = torch.nan
     with pytest.raises(ValueError, match="NaN or infinity for input 17"):
         pyig.fit(cnn(), images)
+    with pytest.raises(ValueError, match="NaN or infinity for input 17"):
+        pyig.fit(cnn(), IMAGES, n_words=4).mistakes((images, LABELS))
 
 
 def test_a_model_that_flattens_with_view_gives_the_same_words():

@@ -105,3 +105,12 @@ def test_published_suites_of_formats():
     assert len(suite) == 161
     assert all((suite[name] == suite[f"basi{name[4:]}"]).all() for name in suite if name.startswith("basn"))
     assert 100 < suite["basn0g16"].mean() < 170
+
+
+def test_damage_of_any_kind_makes_an_image_unreadable(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a.avif")
+    whole = (tmp_path / "a.avif").read_bytes()
+    start = whole.index(b"mdat") + 4
+    (tmp_path / "a.avif").write_bytes(whole[:start].ljust(len(whole), b"\0"))
+    with pytest.raises(UnreadableImage, match=r"a\.avif"):
+        read_image(tmp_path / "a.avif")
