@@ -99,8 +99,7 @@ def ablation(fitted: Fitted, graph: Graph, inputs: Tensor | None) -> Ablation:
         inputs = _unseen_inputs(fitted, graph)
     chosen = {name: [node.word for node in graph.nodes if node.layer == name] for name in spatial}
     layers = ablate(fitted.network, inputs.split(_BATCH), fitted.words_of, chosen, graph.target.word, graph.versus)
-    subject = graph.class_name + ("" if graph.versus_name is None else f" rather than {graph.versus_name}")
-    return Ablation(f"{subject}, by {graph.rank}", len(inputs), layers)
+    return Ablation(f"{graph.subject}, by {graph.rank}", len(inputs), layers)
 
 
 def _unseen_inputs(fitted: Fitted, graph: Graph) -> Tensor:

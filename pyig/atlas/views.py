@@ -111,8 +111,7 @@ class GraphView(_Drawn[Graph]):
 
     def __repr__(self) -> str:
         graph = self.data
-        versus = "" if graph.versus_name is None else f" rather than {graph.versus_name}"
-        lines = [f"Graph of {graph.class_name}{versus}, by {graph.rank}; images: {graph.n_images}"]
+        lines = [f"Graph of {graph.subject}, by {graph.rank}; images: {graph.n_images}"]
         for layer in reversed(graph.layers):
             words = ", ".join(f"word {node.word} ({node.score:.3g})" for node in self.nodes if node.layer == layer)
             lines.append(f"  {layer}: {words or 'none'}")

@@ -64,6 +64,11 @@ class Graph:
     edges: list[Edge] = field(repr=False)
     image: "Explained | None" = None
 
+    @property
+    def subject(self) -> str:
+        """The class, and its rival if it has one."""
+        return self.class_name + ("" if self.versus_name is None else f" rather than {self.versus_name}")
+
 
 @dataclass(frozen=True, eq=False)
 class Explained:
@@ -86,6 +91,11 @@ class Cluster:
     classes: ClassMix  # the true ones, where the data had labels
     mean: Picture | None = field(repr=False, metadata=_PIXELS)
     members: tuple[Picture, ...] = field(repr=False, metadata=_PIXELS)
+
+    @property
+    def lack(self) -> str:
+        """What to say in place of `classes`, where there are none."""
+        return "no labels" if self.share else "no members"
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +126,7 @@ class Path:
     predicted: int
     label: int | None
     flawed_layer: str | None
+    flawed_step: int | None  # 0 leaves the input, 1 the first layer, and so on; a layer too may be named "input"
     sentence: str
     junctions: list[Junction] = field(repr=False)
     class_names: dict[int, str] = field(repr=False)  # of the classes that the last junction leads to

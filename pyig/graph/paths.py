@@ -28,9 +28,9 @@ def dense_layers(tables: Tables) -> list[tuple[LayerTable, Link]]:
     return dense
 
 
-def flawed_layer(layers: Sequence[str], dominant: Sequence[int | None], label: int) -> str:
-    """Name the last layer whose cluster is dominated by the true class: the flawed decision leaves it."""
-    return next((layer for layer, found in zip(layers[::-1], dominant[::-1], strict=True) if found == label), INPUT)
+def flawed_step(dominant: Sequence[int | None], label: int) -> int:
+    """Count the layers up to the last whose cluster is dominated by the true class: the flawed decision leaves it."""
+    return max((step for step, found in enumerate(dominant, 1) if found == label), default=0)
 
 
 def follow(tables: Tables, words: Mapping[str, Tensor], predicted: int, label: int | None, picture: Picture) -> Path:
@@ -60,10 +60,11 @@ def follow(tables: Tables, words: Mapping[str, Tensor], predicted: int, label: i
     flawed = None
     if label is not None and label != predicted:
         dominant = [_dominant(layer, state) for (layer, _), state in zip(dense, states, strict=True)]
-        flawed = flawed_layer(layers, dominant, label)
+        flawed = flawed_step(dominant, label)
     sentence = _sentence(tables, layers, junctions, predicted, label, flawed)
     names = {index: tables.class_names[index] for index in shown}
-    return Path(layers, states, predicted, label, flawed, sentence, junctions, names, picture)
+    left = None if flawed is None else [INPUT, *layers][flawed]
+    return Path(layers, states, predicted, label, left, flawed, sentence, junctions, names, picture)
 
 
 def cluster_map(tables: Tables) -> ClusterMap:
@@ -117,7 +118,7 @@ def _cluster(tables: Tables, layer: LayerTable, state: int) -> Cluster:
 
 
 def _sentence(
-    tables: Tables, layers: list[str], junctions: list[Junction], predicted: int, label: int | None, flawed: str | None
+    tables: Tables, layers: list[str], junctions: list[Junction], predicted: int, label: int | None, flawed: int | None
 ) -> str:
     answer = f"“{tables.class_names[predicted]}”"
     if label is None:
@@ -128,14 +129,14 @@ def _sentence(
 
     def cluster(depth: int) -> str:
         junction = junctions[depth]
-        mix = next(found.classes for found in junction.clusters if found.state == junction.state)
-        makeup = f"{mix[0][1]:.0%} “{mix[0][0]}”" if mix else "no members"
+        own = next(found for found in junction.clusters if found.state == junction.state)
+        makeup = f"{own.classes[0][1]:.0%} “{own.classes[0][0]}”" if own.classes else own.lack
         return f"cluster #{junction.state} of {layers[depth]} ({makeup})"
 
     opening = f"This {truth} is taken for {answer}, and the flawed decision is"
-    if flawed == INPUT:
+    if flawed == 0:
         return f"{opening} the very first: it enters {cluster(0)}, and meets no cluster led by {truth}."
-    depth = layers.index(flawed)
+    depth = flawed - 1
     if depth == len(layers) - 1:
         return f"{opening} the very last: it is still in {cluster(depth)} when the output chooses {answer}."
-    return f"{opening} made in {flawed}: it goes from {cluster(depth)} to {cluster(depth + 1)}."
+    return f"{opening} made in {layers[depth]}: it goes from {cluster(depth)} to {cluster(depth + 1)}."

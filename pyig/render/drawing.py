@@ -82,7 +82,8 @@ class Drawing:
             self._write_pictures(folder)
             (folder / "graph.dot").write_text(dot.source, "utf-8")
             (folder / "fonts.conf").write_text(_FONTS.format(html.escape(str(FONT_FOLDER))), "utf-8")
-            places = {"FONTCONFIG_FILE": str(folder / "fonts.conf"), "PYTHONPATH": os.pathsep.join(sys.path)}
+            imports = os.pathsep.join(map(os.path.abspath, sys.path))
+            places = {"FONTCONFIG_FILE": str(folder / "fonts.conf"), "PYTHONPATH": imports}
             done = subprocess.run(
                 [sys.executable, "-c", _DRAW, kind], cwd=folder, env=os.environ | places, capture_output=True
             )

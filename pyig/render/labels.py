@@ -16,11 +16,15 @@ INK, GREY, RULE, PAPER = "#1b1f24", "#59636e", "#c3cad2", "#f6f8fa"
 GREEN, BLUE, PALE_BLUE, RED = "#14863d", "#1558b0", "#eaf1fb", "#cf222e"
 
 
+def printable(words: str) -> str:
+    """Put spaces for what XML cannot hold, such as control characters and the undecodable bytes of a file's name."""
+    return re.sub(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]", " ", words)
+
+
 def text(words: str, size: float = 12, colour: str = INK, bold: bool = False) -> str:
     """Give markup that shows `words` as typed."""
-    # XML cannot hold control characters, and Graphviz expands \N and its kin even in HTML labels.
-    shown = re.sub(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]", " ", words) or " "
-    shown = html.escape(shown).replace("\\", "\\\\")
+    # Graphviz expands \N and its kin even in HTML labels.
+    shown = html.escape(printable(words) or " ").replace("\\", "\\\\")
     return f'<FONT POINT-SIZE="{size}" COLOR="{colour}">{f"<B>{shown}</B>" if bold else shown}</FONT>'
 
 

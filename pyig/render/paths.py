@@ -58,7 +58,7 @@ def draw_path(path: Path) -> Drawing:
             drawing.node(name, _cluster(drawing, cluster, own), (x, heights[cluster.state]))
             if cluster.state in sources:
                 tip = (x - _CLUSTER / 2 - _MARGIN, heights[cluster.state])
-                _step(drawing, sources[cluster.state], (name, tip), own, own and _flawed(path, depth))
+                _step(drawing, sources[cluster.state], (name, tip), own, own and path.flawed_step == depth)
         opened = (f"layer{depth}_cluster{junction.state}", (x + _CLUSTER / 2 + _MARGIN, heights[junction.state]))
         sources = {}
         for branch, y in zip(junction.branches, _spread(len(junction.branches)), strict=True):
@@ -72,7 +72,9 @@ def draw_path(path: Path) -> Drawing:
         words = shorten(path.class_names[target], 3.5 * _END, 15, own)  # so that the box keeps to its row
         lines = paragraph(words, _END, 15, "white" if own else INK, own, "CENTER")
         drawing.node(name, card(lines, _MARGIN, BLUE if own else RULE, BLUE if own else PAPER), (right, y))
-        _step(drawing, source, (name, (right - _END / 2 - _MARGIN, y)), own, own and _flawed(path, len(path.layers)))
+        _step(
+            drawing, source, (name, (right - _END / 2 - _MARGIN, y)), own, own and path.flawed_step == len(path.layers)
+        )
 
     width = right - left + _END
     key = (
@@ -91,12 +93,12 @@ def draw_cluster_map(clusters: ClusterMap) -> Drawing:
     drawing = Drawing()
     height = max(len(clusters.class_names), *map(len, clusters.clusters.values())) * _MAP_ROW
     half_width = (_SMALL + _SMALL_TEXT) / 2 + 3
-    leading = [cluster.classes[0][0] for column in clusters.clusters.values() for cluster in column]
-    names = dict.fromkeys([*clusters.class_names.values(), *leading])
+    leading = {c: c.classes[0][0] for column in clusters.clusters.values() for c in column if c.classes}
+    names = dict.fromkeys([*clusters.class_names.values(), *leading.values()])
     colours = {name: to_hex(matplotlib.colormaps["tab10"](index % 10)) for index, name in enumerate(names)}
 
     columns: dict[str, dict[int, tuple[str, str]]] = {
-        layer: {c.state: (_small_cluster(drawing, c), colours[c.classes[0][0]]) for c in column}
+        layer: {c.state: (_small_cluster(drawing, c), colours[leading[c]] if c in leading else GREY) for c in column}
         for layer, column in clusters.clusters.items()
     }
     width = _SMALL + _SMALL_TEXT
@@ -138,11 +140,6 @@ def _own_row(path: Path) -> int:
     return [cluster.state for cluster in path.junctions[0].clusters].index(path.states[0])
 
 
-def _flawed(path: Path, depth: int) -> bool:
-    """Tell whether the step into the layer at `depth` is the flawed decision."""
-    return path.flawed_layer == [INPUT, *path.layers][depth]
-
-
 def _heading(drawing: Drawing, name: str, words: str, x: float, y: float, width: float) -> None:
     lines = paragraph(words, width, 16, bold=True, align="CENTER")
     drawing.node(name, table(lines), (x, y - 10 * (len(lines) - 1)))
@@ -165,7 +162,7 @@ def _cluster(drawing: Drawing, cluster: Cluster, own: bool) -> str:
     rows = [
         beside(heading),
         beside(mean, cell("", 6), drawing.picture(members, _MEAN, _MEAN)),
-        cell(text(class_mix(cluster.classes, _CLUSTER, 12) or "no members", 12, ink), _CLUSTER, 20),
+        cell(text(class_mix(cluster.classes, _CLUSTER, 12) or cluster.lack, 12, ink), _CLUSTER, 20),
     ]
     return card(rows, _MARGIN, BLUE if own else RULE, BLUE if own else PAPER)
 
@@ -175,14 +172,21 @@ def _branch(drawing: Drawing, branch: Branch, own: bool) -> str:
     mean = drawing.picture(tiles.tile(branch.mean, _MEAN - 6), _MEAN - 6, _MEAN - 6)
     rows = [
         beside(mean, cell(share, _BRANCH - _MEAN + 6, align="RIGHT")),
-        cell(text(class_mix(branch.classes, _BRANCH, 11) or "no members", 11), _BRANCH, 20),
+        cell(
+            text(
+                class_mix(branch.classes, _BRANCH, 11) or ("classes unknown" if branch.probability else "no members"),
+                11,
+            ),
+            _BRANCH,
+            20,
+        ),
     ]
     return card(rows, _MARGIN, BLUE if own else RULE, PALE_BLUE)
 
 
 def _small_cluster(drawing: Drawing, cluster: Cluster) -> str:
     lines = [
-        cell(text(" " + class_mix(cluster.classes[:1], _SMALL_TEXT - 4, 13), 13), _SMALL_TEXT, 18),
+        cell(text(" " + (class_mix(cluster.classes[:1], _SMALL_TEXT - 4, 13) or cluster.lack), 13), _SMALL_TEXT, 18),
         cell(text(f" #{cluster.state} · {percent(cluster.share)}", 12, GREY), _SMALL_TEXT, 18),
     ]
     return drawing.picture(tiles.tile(cluster.mean, _SMALL), _SMALL, _SMALL) + f"<TD>{table(lines)}</TD>"

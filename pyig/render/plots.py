@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pyig.effects.ablation import Ablation, margin
-from pyig.render.labels import BLUE, INK, RULE, counted, percent
+from pyig.render.labels import BLUE, INK, RULE, counted, percent, printable
 
 
 def plot_ablation(ablation: Ablation, kind: str) -> bytes:
@@ -25,9 +25,9 @@ def plot_ablation(ablation: Ablation, kind: str) -> bytes:
         axes.barh(rows + shift, means, 0.36, color=colour, label=label)
         axes.errorbar(means, rows + shift, xerr=margins, fmt="none", ecolor=INK, elinewidth=1, capsize=2)
     axes.axvline(0, color=INK, linewidth=0.8)
-    axes.set_yticks(rows, [f"{row.layer}\n{percent(row.masked)} masked" for row in layers], parse_math=False)
+    axes.set_yticks(rows, [f"{printable(row.layer)}\n{percent(row.masked)} masked" for row in layers], parse_math=False)
     axes.set_xlabel("drop in logits" + (", with 95% intervals" if ablation.n_images > 1 else ""))
-    title = f"{ablation.title}, on {counted(ablation.n_images, 'image')}"
+    title = f"{printable(ablation.title)}, on {counted(ablation.n_images, 'image')}"
     figure.suptitle(textwrap.fill(title, 60), parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)

@@ -8,7 +8,7 @@ from torch import nn
 
 import pyig
 from pyig.demo.training import train
-from pyig.graph.paths import flawed_layer
+from pyig.graph.paths import flawed_step
 
 LAYERS = ["fc1", "fc2", "fc3"]
 
@@ -42,7 +42,7 @@ def case():
     ],
 )
 def test_the_flawed_decision_leaves_the_last_cluster_of_the_true_class(dominant, expected):
-    assert flawed_layer(LAYERS, dominant, 9) == expected
+    assert ["input", *LAYERS][flawed_step(dominant, 9)] == expected
 
 
 def test_mistakes_name_their_flawed_layer(case):
@@ -116,3 +116,27 @@ def test_dense_layers_have_graphs_but_no_ablation(case):
 def test_an_unknown_label_gets_the_nearest_names(case):
     with pytest.raises(ValueError, match="no class 'nine'"):
         case[0].path(case[1][0], label="nine")
+
+
+@pytest.fixture(scope="module")
+def partly_labelled():
+    """Three far groups, of which the last has no labels, through a layer that is named "input"."""
+    labels = torch.arange(30) % 3
+    inputs = torch.eye(3)[labels] + 0.01 * torch.rand(30, 3, generator=torch.Generator().manual_seed(0))
+    model = nn.Sequential(OrderedDict(input=nn.ReLU(), head=nn.Identity()))
+    labels = torch.tensor([1, 0, -1])[labels]
+    return pyig.fit(model, (inputs, labels), ["input"], 3, announce=False), inputs
+
+
+def test_clusters_without_labelled_members_are_drawn(partly_labelled):
+    atlas, inputs = partly_labelled
+    assert "(no labels)" in repr(atlas.path(inputs[2], 0))
+    assert "no labels" in atlas.cluster_map().drawing.dot.source
+
+
+def test_a_layer_named_input_is_not_the_input(partly_labelled):
+    atlas, inputs = partly_labelled
+    last, first = atlas.path(inputs[0], 1), atlas.path(inputs[0], 2)
+    assert "the very last" in repr(last)
+    assert "the very first" in repr(first)
+    assert [path.drawing.dot.source.count(">flaw<") for path in (last, first)] == [1, 1]

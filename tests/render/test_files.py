@@ -5,6 +5,7 @@ import html
 import io
 import json
 import re
+import sys
 from collections import OrderedDict
 from dataclasses import replace
 from itertools import combinations
@@ -24,6 +25,7 @@ from pyig.graph.parts import Example
 from pyig.render import labels, tiles
 from pyig.render.drawing import Drawing
 from pyig.render.graphs import draw_graphs
+from pyig.render.plots import plot_ablation
 
 SVG = "{http://www.w3.org/2000/svg}"
 AWKWARD = ["<b>", "a:b", '"x"', "$y$", "back\\slash", "</script>", "\\N\\G\\n", "&amp;", "é 'ü'", "a  b]"]
@@ -218,3 +220,14 @@ def test_crops_and_marks_lie_where_they_should():
     occurrences[0, 3] = True
     marked = np.asarray(tiles.marked(np.full_like(picture, 200), occurrences, 40))
     assert [bool((marked[y, x] == 200).all()) for y, x in ((30, 70), (50, 70), (30, 10))] == [True, False, False]
+
+
+def test_a_path_object_among_the_imports_does_no_harm(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    assert AWKWARD[0] in texts(case[0].class_graph(0, rank="likelihood").drawing.render("svg"))
+
+
+def test_a_plot_takes_names_that_xml_cannot_hold(case):
+    ablation = replace(case[0].image_graph(case[1][0]).ablation().data, title="a\x01b\udce9c")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        assert "a b c, on 1 image" in texts(plot_ablation(ablation, "svg"))

@@ -58,7 +58,7 @@ const signed = (value) =>
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 const scoreText = (rank, score) => (rank === "effect" ? signed(score) : compact(score));
 const mixText = (mix) =>
-  mix.map(([index, share]) => `${data.names[index]}: ${percent(share)}`).join(", ") || "no members";
+  mix.map(([index, share]) => `${data.names[index]}: ${percent(share)}`).join(", ") || "classes unknown";
 const wordName = (layer, word) =>
   layer === TOP ? data.names[word] : `${data.layers[layer].dense ? "cluster" : "word"} ${word}`;
 // The words of the graph that a class opens with.

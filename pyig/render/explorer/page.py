@@ -17,7 +17,7 @@ import torch
 
 from pyig.effects.choice import best
 from pyig.graph import describe
-from pyig.graph.parts import INPUT, ClassMix, Edge, Graph, Node, Path
+from pyig.graph.parts import ClassMix, Edge, Graph, Node, Path
 from pyig.render import tiles
 from pyig.render.explorer.contents import Case, Contents, Neighbour
 from pyig.render.explorer.pictures import Album
@@ -180,8 +180,7 @@ class _Packer:
             }
             for layer, junction in zip(path.layers, path.junctions, strict=True)
         ]
-        flaw = None if path.flawed_layer is None else [INPUT, *path.layers].index(path.flawed_layer)
-        return {"sentence": path.sentence, "flaw": flaw, "junctions": junctions}
+        return {"sentence": path.sentence, "flaw": path.flawed_step, "junctions": junctions}
 
 
 def _short(value: Any) -> float | None:
