@@ -23,12 +23,21 @@ class Stored(NamedTuple):
     tensors: dict[str, Tensor]
 
 
+def check_writable(path: Path) -> None:
+    """Say why a file cannot be written, so that this is known before the work that is to fill it."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file.")
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: the folder {path.parent} is read-only. Choose another.")
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a scratch path that becomes `path` once the block has written it. On an error `path` stays as it was."""
     path = Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
+    check_writable(path)
     scratch = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
     try:
         scratch.touch()

@@ -26,6 +26,8 @@ class Checkpoint:
     def read(self) -> dict[str, Any] | None:
         """What an earlier run of this job left, if it left something for every process."""
         parts = None
+        if self.path:
+            store.check_writable(self.path)
         if self.path and self.path.exists():
             stored = store.read(self.path)
             if stored.kind != "checkpoint":

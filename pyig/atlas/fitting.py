@@ -32,7 +32,7 @@ from pyig.network.network import Network, Outline, Run
 from pyig.network.preparing import settle
 from pyig.network.sources import Batch, Folder, Source, open_source
 from pyig.network.trace import trace
-from pyig.network.zoo import Recipe, configured
+from pyig.network.zoo import Recipe, check_unnamed, configured
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ def fit(
     _check_choice("training", training, ("generative", "discriminative"))
     if not isinstance(random_state, Integral) or random_state < 0:
         raise ValueError(f"`random_state` must be a whole number of 0 or more, not {random_state!r}.")
-    if not isinstance(model, str) and (weights is not None or device != "cpu"):
-        raise ValueError("`weights` and `device` go with a model's name. Load and move a module yourself.")
-    recipe = Recipe(model, None if weights is None else os.path.abspath(weights)) if isinstance(model, str) else None
+    if not isinstance(model, str):
+        check_unnamed(weights, device)
+    recipe = Recipe.of(model, weights) if isinstance(model, str) else None
     loaded = recipe.load(device) if recipe else configured(model)
     names = [layers] if isinstance(layers, str) else None if layers is None else list(layers)
     join_team()

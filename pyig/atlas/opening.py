@@ -13,7 +13,7 @@ from pyig.atlas.atlas import Atlas
 from pyig.atlas.fitted import Fitted
 from pyig.atlas.subject import Subject
 from pyig.network.images import Transform
-from pyig.network.zoo import Recipe
+from pyig.network.zoo import Recipe, check_unnamed
 
 
 def load(
@@ -40,13 +40,15 @@ def load(
     remembered: Recipe | None = parts["origin"].recipe
     chosen: nn.Module | Recipe | None = model if isinstance(model, nn.Module) else None
     if isinstance(model, str):
-        same = remembered is not None and (remembered.name == model or remembered.runs_a_file)
-        chosen = Recipe(model, remembered.weights if remembered and same else None)
+        chosen = Recipe.of(model, None)
+        if remembered and (remembered.name in (model, chosen.name) or remembered.runs_a_file):
+            chosen = replace(chosen, weights=remembered.weights)
     elif model is None and remembered and not remembered.runs_a_file:
         chosen = remembered
     if weights is not None and isinstance(chosen, Recipe):
-        chosen = replace(chosen, weights=os.fspath(weights))
+        chosen = replace(chosen, weights=os.path.abspath(weights))
     subject = Subject(parts["origin"], chosen, data, transform, device)
     if isinstance(model, nn.Module):
+        check_unnamed(weights, device)
         _ = subject.network  # refuses another model now, rather than at the first question
     return Atlas(Fitted(parts["tables"], parts["vocabulary"], subject))

@@ -51,10 +51,9 @@ def report(fitted: Fitted, path: str | os.PathLike[str], data: Any, classes: Ite
     from pyig.render.explorer.page import page
 
     path = Path(path)
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+    if path.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"The explorer is an HTML file, so it needs a file name that ends in .html, unlike {path}.")
     with replacing(path) as scratch:
-        scratch.touch()  # fails now, and not after minutes of work, where nothing may be written
         scratch.write_bytes(page(gather(fitted, data, classes), path.stem).encode())
     return Report(path.absolute())
 

@@ -17,6 +17,7 @@ from pyig.atlas.summary import summary
 from pyig.atlas.views import View
 from pyig.network.names import classes_named
 from pyig.network.zoo import Recipe
+from pyig.store import check_writable
 
 
 def demo(args: Namespace) -> None:
@@ -35,13 +36,14 @@ def check(args: Namespace) -> int:
 
 def layers(args: Namespace) -> None:
     loaded = Recipe(args.model, args.weights).load(_device(args.device))
+    if loaded.transform is None:
+        raise ValueError(f"The size of the model's input is unknown. Have {args.model} return (model, transform).")
     print(pyig.layers(loaded.model, transform=loaded.transform))
 
 
 def fit(args: Namespace) -> None:
     output: Path = args.output
-    if output.is_dir() or not os.access(output.parent, os.W_OK):
-        raise OSError(f"Cannot write {output}. Name a file in a folder that exists and can be written to.")
+    check_writable(output)
     if output.exists() and not args.overwrite:
         raise FileExistsError(f"{output} exists already. Choose another name, or add --overwrite.")
     progress = output.with_name(f"{output.name}.checkpoint")
@@ -117,8 +119,6 @@ def path(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
-    if Path(args.output).suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"The explorer is an HTML file, so its name must end in .html, unlike {args.output}.")
     atlas = _open(args)
     if args.data is not None and not atlas.fitted.has_data:
         atlas = _open(args, args.data)

@@ -23,7 +23,7 @@ def dense_layers(tables: Tables) -> list[tuple[LayerTable, Link]]:
     if not dense:
         raise ValueError(
             "Paths run through the dense layers under the output, and this atlas models none. "
-            "Name some in pyig.fit(layers=...), or use image_graph and class_graph."
+            "Name some in pyig.fit(layers=...) or --layers, or use image_graph and class_graph."
         )
     return dense
 

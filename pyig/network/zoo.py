@@ -41,8 +41,17 @@ class Recipe:
     name: str
     weights: str | None = None
 
+    @classmethod
+    def of(cls, name: str, weights: str | os.PathLike[str] | None) -> "Recipe":
+        """A recipe that holds in any working directory."""
+        for prefix in ("hf:", "timm:local-dir:"):
+            if name.startswith(prefix) and os.path.isdir(folder := name.removeprefix(prefix)):
+                name = prefix + os.path.abspath(folder)
+        return cls(name, None if weights is None else os.path.abspath(weights))
+
     @property
     def runs_a_file(self) -> bool:
+        """Whether loading runs a user's Python file."""
         return self.name.partition(":")[0] not in _PACKAGES
 
     def load(self, device: str | torch.device = "cpu") -> Loaded:
@@ -58,6 +67,12 @@ class Recipe:
                 _load_strictly(loaded.model, weights, f"{self.weights} does not fit {self.name}")
         loaded.model.to(device).eval()
         return loaded
+
+
+def check_unnamed(weights: str | os.PathLike[str] | None, device: str | torch.device) -> None:
+    """Refuse, for a model that is given as a module, the options that only a name takes."""
+    if weights is not None or str(device) != "cpu":
+        raise ValueError("`weights` and `device` go with a model's name. Load and move a module yourself.")
 
 
 def configured(model: nn.Module) -> Loaded:

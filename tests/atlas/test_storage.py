@@ -135,3 +135,18 @@ def test_awkward_names_are_stored_and_drawn_as_typed(trained, tmp_path):
     assert (atlas.layers, atlas.class_names) == (layers, classes)
     svg = ElementTree.fromstring(drawn(atlas.image_graph(IMAGES[-1], rank="likelihood"), tmp_path / "g.svg"))
     assert {*layers, "</script>"} <= {text.strip() for text in svg.itertext()}
+
+
+def test_a_place_that_cannot_be_written_is_named(stored, trained, tmp_path, monkeypatch):
+    with pytest.raises(IsADirectoryError, match="photos: it is a folder"):
+        stored[0].save(tmp_path / "photos", overwrite=True)
+    monkeypatch.delattr(pyig.atlas.sample, "fit_vocabulary")  # the fit must stop before it gets there
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        pyig.fit(trained, IMAGES, checkpoint=tmp_path / "nowhere" / "progress")
+
+
+def test_options_for_a_named_model_are_not_ignored_beside_a_module(stored, trained):
+    for options in ({"weights": "best.pt"}, {"device": "cuda"}):
+        with pytest.raises(ValueError, match="move a module yourself"):
+            pyig.load(stored[1], trained, **options)
+    assert pyig.load(stored[1], trained, device=torch.device("cpu")).layers == stored[0].layers

@@ -102,6 +102,7 @@ def test_a_remembered_file_is_never_run(run):
     run("graph a.atlas --class red --rank likelihood -n 1 -o g.json")
     assert len(json.loads(Path("g.json").read_text())["nodes"]) == 2
     assert "4 x 4" in run("info a.atlas")
+    assert ".html" in run("report a.atlas -o a.atlas", 1)
     assert not Path("ran").exists()
 
 
@@ -142,7 +143,8 @@ def test_an_existing_atlas_stops_the_fit_before_it_starts(run):
         ("graph best.pt --class red -o g.svg", "pyig did not write it"),
         ("graph a.atlas -o g.svg", "--class, or --image"),
         ("graph a.atlas --image a.png --label red --ablation t.svg -o g.svg", "--ablation"),
-        ("report a.atlas -o a.atlas", ".html"),
+        ("fit net.py:build train -o val --overwrite", "val: it is a folder"),
+        ("layers net.py:cnn", "return (model, transform)"),
     ],
 )
 def test_errors_take_a_line(run, command, message):

@@ -59,11 +59,15 @@ def test_weights_never_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_hugging_face_folder_brings_its_names_and_preprocessing(tmp_path):
+def test_a_hugging_face_folder_brings_its_names_and_preprocessing(tmp_path, monkeypatch):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], id2label={0: "no", 1: "yes"})
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
     transformers.ViTImageProcessor(size={"height": 20, "width": 24}).save_pretrained(tmp_path)
-    loaded = Recipe(f"hf:{tmp_path}").load()
+    monkeypatch.chdir(tmp_path.parent)
+    recipe = Recipe.of(f"hf:{tmp_path.name}", None)
+    monkeypatch.chdir(tmp_path)  # an atlas that remembers it is opened elsewhere
+    assert recipe.name == f"hf:{tmp_path}"
+    loaded = recipe.load()
     assert loaded.class_names == ("no", "yes")
     assert torch.equal(loaded.transform(Image.new("RGB", (9, 9))), torch.full((3, 20, 24), -1.0))
 
