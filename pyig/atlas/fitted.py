@@ -30,6 +30,8 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitted:
+    """What the data showed, the estimators that give words, and the model and data themselves."""
+
     tables: Tables
     vocabulary: Vocabulary
     subject: Subject

@@ -25,6 +25,8 @@ def clustering_device(device: torch.device) -> torch.device:
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """Its estimators are kept on the CPU, and read maps on any device."""
+
     dictionaries: dict[str, Mixture]
     hmm: LayerHMM | None
     dense: tuple[str, ...]  # the HMM's layers

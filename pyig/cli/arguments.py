@@ -15,7 +15,7 @@ def parser() -> ArgumentParser:
         sub.add_argument("--traceback", action="store_true", help="show where an error happened")
         return sub
 
-    demo = command("demo", "train two small networks and explain them, with no download")
+    demo = command("demo", "train three small networks and explain them, with no download")
     demo.add_argument("-o", "--output", type=Path, default=Path("pyig-demo"), help="a folder (default: pyig-demo)")
 
     layers = command("layers", "list a model's layers, with their grids and receptive fields")

@@ -27,4 +27,5 @@ def train(build: Callable[[], nn.Module], inputs: Tensor, labels: Tensor, epochs
 
 @torch.no_grad()
 def share_right(model: nn.Module, inputs: Tensor, labels: Tensor) -> float:
+    """The model's accuracy."""
     return float((model(inputs).argmax(1) == labels).float().mean())
