@@ -100,12 +100,12 @@ class Squashing(TorchFunctionMode):
 
 
 class Recording(TorchFunctionMode):
-    """Once `started`, keeps autograd on, also through a model's own `no_grad` around a frozen backbone."""
-
-    started = False
+    """Carries an autograd graph on through a model's own `no_grad`, such as one around a frozen backbone."""
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.started and not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and any(
+            isinstance(value, Tensor) and value.grad_fn is not None for value in pytree.tree_leaves((args, kwargs))
+        ):
             with torch.enable_grad():
                 return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))

@@ -118,7 +118,6 @@ class Network:
     ) -> Any:
         sides = [inputs.shape[axis + 1] for axis in self.outline.axes]
         extent: Pair = (sides[0], sides[1]) if len(sides) == 2 else (1, 1)
-        recording = hooks.Recording()
 
         def visit(layer: Layer, calls: Any, module: nn.Module, args: Any, output: Any) -> Any:
             if next(calls) != layer.call:
@@ -128,7 +127,7 @@ class Network:
             # A copy, because an in-place ReLU or += may follow.
             rows = layer.view(tensor, extent).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             if grad and not rows.requires_grad:
-                recording.started = True
+                torch.set_grad_enabled(True)
                 rows.requires_grad_()
             if layer.name in edit:
                 rows = edit[layer.name](rows)
@@ -149,7 +148,7 @@ class Network:
                 stack.enter_context(self._modules[layer.module].register_forward_hook(hook))
             if grad:
                 stack.enter_context(ConstantSpread())
-                stack.enter_context(recording)
+                stack.enter_context(hooks.Recording())
                 if any(isinstance(module, nn.RNNBase) for module in self._modules.values()):
                     # cuDNN's recurrent layers have no backward pass in eval mode.
                     stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)

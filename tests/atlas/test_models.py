@@ -224,3 +224,19 @@ def test_gradients_pass_recurrent_layers_without_cudnn():
     with recurrent.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cudnn.enabled)):
         atlas.image_graph(inputs[0])
     assert (seen, torch.backends.cudnn.enabled) == ([False], True)
+
+
+def test_a_model_keeps_its_own_backward_pass_and_its_own_no_grad(trained):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+    def join(body, x):
+        features = body(x).flatten(1)
+        with torch.no_grad():
+            body[0].bias.clamp_(-100, 100)
+        return Doubled.apply(features)
+
+    models = Joined(copy.deepcopy(trained), join), Joined(trained, lambda body, x: body(x).flatten(1))
+    ours, plain = (pyig.fit(model, IMAGES, n_words=4).image_graph(IMAGES[0]).nodes[0].score for model in models)
+    assert ours == pytest.approx(2 * plain)
