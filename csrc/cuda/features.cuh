@@ -9,13 +9,10 @@ namespace pyig {
 using Four = Pack<float, 4>;
 constexpr float kLowScale = 2048;  // lifts the second float16 clear of the denormals
 
-// The largest power of two that is at most this positive value.
-PYIG_DEVICE double power_under(double value) {
-  return bits_as<double>(bits_as<uint64_t>(value) & uint64_t{0x7ff} << 52);
-}
-
 // The power of two to divide by, so that values up to this one fit float16.
-PYIG_DEVICE double divisor_for(double largest) { return power_under(larger(largest, 0x1p-100)) / 0x1p14; }
+PYIG_DEVICE double divisor_for(double largest) {
+  return bits_as<double>(bits_as<uint64_t>(larger(largest, 0x1p-100)) & uint64_t{0x7ff} << 52) / 0x1p14;
+}
 
 // Two neighbouring values, each high + low / kLowScale. One that overflows float16 makes every sum NaN.
 struct Split {

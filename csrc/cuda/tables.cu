@@ -29,7 +29,9 @@ __global__ void __launch_bounds__(kThreads, 1) choose_scales(const Components c,
   const float centre = c.rectified || d >= c.D ? 0.0f : float(all.pull / all.precision);
   const double reach = c.rectified ? all.high : larger(all.high - centre, centre - all.low);
   tables.centre[d] = centre;
-  tables.scale[d] = float(power_under(smaller(larger(kReach / reach, 0x1p-100), 0x1p100)));
+  // Scales that differ keep the roundings of units that are alike from falling in step.
+  const double stir = 1 - 0x1p-34 * (unsigned(d) * 0x9e3779b9u);
+  tables.scale[d] = float(stir * smaller(larger(kReach / reach, 0x1p-100), 0x1p100));
 }
 
 // One unit of one component, in both forms.
@@ -53,17 +55,18 @@ struct Terms {
 
 // What a component's units add up to.
 struct Totals {
-  double on, off, cancelled, gained, coefficients, largest;
+  double on, off, cancelled, cancelled_squares, gained, coefficients, largest;
 };
 
 // The least size of a score whose tolerance, 1e-3 + 1e-5 of itself, covers the error of the tensor cores.
-// That error is worst when the units are alike, so that their roundings fall in step. Terms of either sign sum to
-// 3 · cancelled + 2 · gained beside the score itself, and lose 2⁻²² of that. Each addition to a running sum loses 2e-8
-// of what it ends at, which is `off` beside the score. A denormal half loses 2⁻³⁶.
+// In steps of 2⁻²², each nat that cancels loses up to 10 through roundings, of which 3 may have one sign in all units,
+// and each that a narrow unit gains loses 2. An addition to a running sum loses 2e-8 of what that ends at, which is
+// `off` beside the score itself. A denormal half loses 2⁻³⁶.
 PYIG_DEVICE double least_trusted(const Totals& t, const Tables& tables) {
   const double running = 2e-8 * (smaller(tables.stages, kStagesPerSum) + tables.stages / kStagesPerSum);
   const double denormal = 0x1p-36 * (t.coefficients + t.largest / 0x1p14 * kReach * kReach * double(tables.D));
-  const double error = 0x1p-22 * (3 * t.cancelled + 2 * t.gained) + running * std::fabs(t.off) + denormal;
+  const double steps = 3 * t.cancelled + 7 * std::sqrt(t.cancelled_squares) + 2 * t.gained;
+  const double error = 0x1p-22 * steps + running * std::fabs(t.off) + denormal;
   const double spare = 0.9e-5 - running;
   return spare > 0 && error < 1e15 ? (error - 1e-3) / spare : not_a_number();
 }
@@ -74,6 +77,7 @@ __global__ void __launch_bounds__(kThreads) pack(const Components c, const Table
     return Totals{a.on + b.on,
                   a.off + b.off,
                   a.cancelled + b.cancelled,
+                  a.cancelled_squares + b.cancelled_squares,
                   a.gained + b.gained,
                   a.coefficients + b.coefficients,
                   larger(a.largest, b.largest)};
@@ -83,7 +87,8 @@ __global__ void __launch_bounds__(kThreads) pack(const Components c, const Table
   for (int64_t d = threadIdx.x; d < c.D; d += blockDim.x) {
     const Terms u(c, tables, k, d);
     const double size = u.square + std::fabs(u.linear);
-    all = join(all, {u.on, u.off, u.cancelled, c.rectified ? larger(-u.on, 0.0) : 0.0, size, size + std::fabs(u.toll)});
+    const double gained = c.rectified ? larger(-u.on, 0.0) : 0.0;
+    all = join(all, {u.on, u.off, u.cancelled, u.cancelled * u.cancelled, gained, size, size + std::fabs(u.toll)});
     tables.normals[k * c.D + d] = {u.mean, u.inverse_width};
     if (c.rectified) tables.silence[k * c.D + d] = u.off - u.on;
   }
@@ -93,10 +98,10 @@ __global__ void __launch_bounds__(kThreads) pack(const Components c, const Table
 
   if (threadIdx.x == 0) {
     const double log_weight = k >= c.K ? -kInfinity : c.log_weight[k] < kInfinity ? c.log_weight[k] : not_a_number();
-    const bool fits = log_weight == -kInfinity || std::fabs(log_weight) < 1e30;
+    const bool fits = all.on == all.on && (log_weight == -kInfinity || std::fabs(log_weight) < 1e30);
     if (fits) all.gained += larger(log_weight, 0.0);
     tables.peak[k] = log_weight - all.on;
-    tables.start[k] = float(log_weight - all.off + (all.on - all.on)), tables.factor[k] = float(factor);
+    tables.start[k] = float(log_weight - all.off), tables.factor[k] = float(factor);
     tables.least[k] = float(fits ? least_trusted(all, tables) : not_a_number());
   }
 

@@ -65,6 +65,14 @@ def test_rows_of_one_value_under_identical_units(backend, rectified, gamma, D):
     assert check.log_prob_error(x, *(t[:, None].expand(-1, D).to(backend) for t in (mean, std)), rectified) <= 1
 
 
+def test_one_unit_at_every_distance_from_its_mean(backend, rectified):
+    """Some of these scores lie just where the tensor cores begin to be trusted."""
+    generator = torch.Generator().manual_seed(0)
+    x, mean = (10 * torch.rand(n, 1, generator=generator).to(backend) for n in (1500, 200))
+    std = 10 ** (-1 - 2 * torch.rand(200, 1, generator=generator, dtype=torch.float64)).to(backend)
+    assert check.log_prob_error(x, mean.double() * 1.01, std, rectified) <= 1
+
+
 def test_a_block_takes_several_tiles_of_wide_rows(backend, rectified):
     x, log_weight, mean, std = draw(backend, 650, 530, 70, rectified, 0.2)
     assert check.log_prob_error(x, mean, std, rectified) <= 1

@@ -49,6 +49,7 @@ struct Operands {
   const uint32_t* a;
   uint32_t b[2];
 };
+void multiply(const uint64_t* brought);
 
 // Waits until the whole block or warp has come to the same kind of meeting. Gives what each lane brought.
 const uint64_t* meet(Meeting, unsigned lanes, uint64_t brought);

@@ -14,7 +14,6 @@
 #include <string_view>
 #include <vector>
 
-#include "common/types.h"
 #include "cuda_pipeline.h"
 #include "cuda_runtime.h"
 
@@ -103,34 +102,6 @@ class Order {
   std::string_view name_;
   std::minstd_rand random_;
 };
-
-// The tensor cores cut each term to 25 bits below the largest, and the sum to float32, both toward zero.
-void multiply(const uint64_t* brought) {
-  const auto operands = [&](int lane) { return *reinterpret_cast<const Operands*>(brought[lane]); };
-  float a[16][16], b[8][16];
-  for (int lane = 0; lane < kWarp; lane++)
-    for (int i = 0; i < 8; i++) {
-      const auto half = [&](const uint32_t* pairs) { return pyig::Half{uint16_t(pairs[i / 2] >> i % 2 * 16)}; };
-      a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = half(operands(lane).a);
-      if (i < 4) b[lane / 4][lane % 4 * 2 + i % 2 + i / 2 * 8] = half(operands(lane).b);
-    }
-  for (int i = 0; i < 4 * kWarp; i++) {
-    float &sum = operands(i / 4).sum[i % 4], terms[16];
-    uint32_t top = pyig::bits_as<uint32_t>(sum) & 0x7f800000;
-    for (int j = 0; j < 16; j++) {
-      terms[j] = a[i / 16 + i / 2 % 2 * 8][j] * b[i / 4 % 4 * 2 + i % 2][j];
-      top = std::max(top, pyig::bits_as<uint32_t>(terms[j]) & 0x7f800000);
-    }
-    if (top == 0 || top == 0x7f800000) {
-      sum = std::accumulate(terms, terms + 16, sum);
-      continue;
-    }
-    const float steps = 0x1p25f / pyig::bits_as<float>(top);
-    int total = int(sum * steps);
-    for (const float term : terms) total += int(term * steps);
-    sum = float(pyig::bits_as<double>(pyig::bits_as<uint64_t>(double(total)) >> 29 << 29)) / steps;
-  }
-}
 
 // Runs a warp until it ends or comes to a block's barrier. True if it ended.
 bool run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
