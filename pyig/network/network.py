@@ -126,7 +126,7 @@ class Network:
             assert tensor is not None
             # A copy, because an in-place ReLU or += may follow.
             rows = layer.view(tensor, extent).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-            if grad and not rows.requires_grad:
+            if grad:  # at every layer, since the end of a model's own no_grad turns it off again
                 torch.set_grad_enabled(True)
                 rows.requires_grad_()
             if layer.name in edit:

@@ -170,17 +170,8 @@ def _cluster(drawing: Drawing, cluster: Cluster, own: bool) -> str:
 def _branch(drawing: Drawing, branch: Branch, own: bool) -> str:
     share = text(percent(branch.probability), 13, BLUE if own else INK, own)
     mean = drawing.picture(tiles.tile(branch.mean, _MEAN - 6), _MEAN - 6, _MEAN - 6)
-    rows = [
-        beside(mean, cell(share, _BRANCH - _MEAN + 6, align="RIGHT")),
-        cell(
-            text(
-                class_mix(branch.classes, _BRANCH, 11) or ("classes unknown" if branch.probability else "no members"),
-                11,
-            ),
-            _BRANCH,
-            20,
-        ),
-    ]
+    classes = class_mix(branch.classes, _BRANCH, 11) or ("classes unknown" if branch.probability else "no members")
+    rows = [beside(mean, cell(share, _BRANCH - _MEAN + 6, align="RIGHT")), cell(text(classes, 11), _BRANCH, 20)]
     return card(rows, _MARGIN, BLUE if own else RULE, PALE_BLUE)
 
 
