@@ -1,6 +1,6 @@
 """The ablation test of class graphs by both ranks, on photos that the atlas never saw.
 
-python -m bench.ablation vgg16.tv_in1k photos/ [--keep held-out.atlas] [--bfloat16]
+python -m bench.ablation vgg16.tv_in1k photos/ [--keep held-out.atlas]
 
 The last 30 photos of each class of 100 or more are held out, and the atlas is fitted on the others with default
 settings. Each graph is tested on the last 10 of its class's held-out photos. Intervals are 95%, over the classes.
@@ -20,7 +20,7 @@ from pyig.effects.ablation import margin
 HELD_OUT, TESTED = 30, 10
 
 
-def main(name: str, folder: str, kept: str | None, bfloat16: bool) -> None:
+def main(name: str, folder: str, kept: str | None) -> None:
     model, photos = network_and_photos(name, folder)
     members = {synset: np.flatnonzero(np.equal(photos.targets, c)) for synset, c in photos.class_to_idx.items()}
     large = {synset: ids for synset, ids in members.items() if len(ids) >= 100}
@@ -31,8 +31,6 @@ def main(name: str, folder: str, kept: str | None, bfloat16: bool) -> None:
         atlas = pyig.fit(model, seen)
         if kept:
             atlas.save(kept)
-    if bfloat16:
-        model.bfloat16()
 
     synsets = timm.data.ImageNetInfo().label_names()
     print(f"{name}: {len(large)} classes, {TESTED} held-out photos each, 3 words a layer")
@@ -56,5 +54,4 @@ if __name__ == "__main__":
     parser.add_argument("name", help="of a timm model")
     parser.add_argument("folder", metavar="photos")
     parser.add_argument("--keep", dest="kept", metavar="FILE", help="store the atlas here, or read it if it exists")
-    parser.add_argument("--bfloat16", action="store_true", help="after the fit, run the network in this faster type")
     main(**vars(parser.parse_args()))
