@@ -110,7 +110,7 @@ bool faint(const Stats stats, bool rectified) {
   for (int64_t i = 0; i < stats.K * stats.D; i++) {
     const Moments m = stats.get(i);
     const bool any = (m.positives > 0) & (rectified | (m.mean != 0) | (m.positives < 1e-9));
-    found += any & (m.scatter + 1e-12 * m.positives * m.mean * m.mean < 1e-34) ? 1.0 : 0.0;
+    found += (any & (m.scatter + 1e-12 * m.positives * m.mean * m.mean < 1e-34)) ? 1.0 : 0.0;
   }
   return found > 0;
 }
