@@ -160,8 +160,12 @@ def draw_chain(N: int, K: Sequence[int], device: torch.device, seed: int = 0) ->
 
 def errors(device: torch.device) -> Iterator[tuple[str, float]]:
     """Try every op at odd sizes. An op appears once for each of its cases."""
-    for rectified, apart in ((True, 1.0), (False, 1.0), (True, 0.05)):
-        x, log_weight, mean, std = (t.to(device) for t in draw_mixture(301, 67, 37, rectified, apart))
+    cases = [(301, 67, 37, True, 1.0), (301, 67, 37, False, 1.0), (301, 67, 37, True, 0.05)]
+    if device.type == "cuda":  # where many rows, many units and far clusters each take a path of their own
+        for rectified in (True, False):
+            cases += [(50_001, 40, 70, rectified, 1.0), (301, 530, 37, rectified, 1.0), (301, 67, 37, rectified, 30.0)]
+    for N, D, K, rectified, apart in cases:
+        x, log_weight, mean, std = (t.to(device) for t in draw_mixture(N, D, K, rectified, apart))
         weights = (log_weight + reference.log_prob(x, mean, std, rectified)).softmax(1).float()
         weights = weights * (weights > 1e-7)
         stats, prior = reference.weighted_stats(x, weights, rectified), ops.Prior(std[0] ** 2, std[0].sigmoid())
