@@ -12,14 +12,27 @@ void absorb(const Components& mixture, double* sums, const Group& group) {
   for (const double* table : {mixture.mean, mixture.std}) group.prefetch_next(table, mixture.D);
   for (int field = 0; field < 4; field++) group.prefetch_next(sums + field * size, mixture.D);
   typename Group::Blocks blocks;
-  int far = 0;  // zero serves as every centre unless the squares about it would cancel
-  for (int c = 0; c < Group::kComponents; c++) {
-    const double *mean = mixture.mean + first + c * mixture.D, *std = mixture.std + first + c * mixture.D;
-#pragma omp simd reduction(+ : far)
-    for (int i = 0; i < group.n; i++) far += std::fabs(mean[i]) > 6 * std[i] && (mean[i] > 0 || !Group::kRectified);
-  }
-  for (int c = 0; c < Group::kComponents; c++) {
-    std::ranges::fill(blocks[c].centre, 0);
+  // One centre serves all components unless the squares about it would cancel. It is the first one's mean where they
+  // agree, as in a constant unit, whose roundings would all fall one way. Elsewhere it is zero.
+  const auto each = [&](auto f) {
+    for (int c = 0; c < Group::kComponents; c++) {
+      const double *mean = mixture.mean + first + c * mixture.D, *std = mixture.std + first + c * mixture.D;
+      PYIG_VECTORISE for (int i = 0; i < group.n; i++) f(i, mean[i], std[i]);
+    }
+  };
+  auto& centre = blocks[0].centre;
+  std::ranges::fill(centre, 0);
+  std::copy_n(mixture.mean + first, group.n, centre);
+  each([&](int i, double mean, double std) {
+    const bool agrees = (std::fabs(mean - centre[i]) <= std) & ((mean > 0) | !Group::kRectified);
+    centre[i] = agrees ? centre[i] : 0;
+  });
+  int far = 0;
+  each([&](int i, double mean, double std) {
+    far += (std::fabs(mean - centre[i]) > 6 * std) & ((mean > 0) | !Group::kRectified);
+  });
+  for (int c = Group::kComponents - 1; c >= 0; c--) {
+    if (c) std::ranges::copy(centre, blocks[c].centre);
     if (far) std::copy_n(mixture.mean + first + c * mixture.D, group.n, blocks[c].centre);
   }
   far ? group.sum(blocks) : group.template sum<true>(blocks);

@@ -6,8 +6,8 @@ namespace {
 
 constexpr int kStageRows = 16, kLongestRun = 2048, kDenseWarps = 8;
 
-// A sum is good to about 3e-7 of its terms. Those are 4 γ² times too large when the mean is γ deviations from the
-// centre, and a gradient may be off by 1e-4. Denormal halves matter once a deviation is this small in t.
+// A sum is good to about 3e-7 of its terms, and to 2e-6 if all its rows are the same. The terms are 4 γ² times too
+// large when the mean is γ deviations from the centre. Denormal halves matter once a deviation is this small in t.
 constexpr double kFarthest = 8, kNarrowest = 1e-3;
 
 // Runs of rows are summed in float32. Each has a line for every component: the sums of t², of t and of firings for all
@@ -137,7 +137,7 @@ void dense_sums(Launcher& launch, const Components& c, const Tables& tables, con
   const int64_t row_bytes = ceil_div(size * sizeof(float), runs.rows);
   const Chunks of_x(launch, x, row_bytes), of_weights(launch, weights, row_bytes);
   const int64_t most = std::min(of_x.size(), of_weights.size());
-  runs.sums = launch.scratch<float>(ceil_div(most, runs.rows) * size),
+  runs.sums = launch.scratch<float>(ceil_div(most, runs.rows) * size);
   runs.heaviest = launch.scratch<float>(runs.height);
   launch.clear(out.moments, 4 * c.K * c.D), launch.clear(redo, c.K);
   for (int64_t first = 0; first < x.rows; first += most) {

@@ -71,8 +71,7 @@ struct Task {
   const Parts& parts;
   int k, component, unit;  // the lane's first unit
 
-  // Each team of lanes sums its share of the queue, several rows at once. In float32 it may decline, for the whole
-  // warp.
+  // Each team of lanes sums its share of the queue, several rows at once. In float32 the warp may decline.
   template <class T>
   PYIG_DEVICE bool absorb(const int* rows, const T* weights, int queued, bool started) const {
     constexpr int kRows = Running<T, Rectified>::kRows;

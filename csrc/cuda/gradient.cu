@@ -1,5 +1,5 @@
-// The gradients of log_prob. Those of the parameters are the statistics again, with the incoming
-// gradient for weights and the current mean for a centre.
+// The gradients of log_prob. Those of the parameters are the statistics again, with the incoming gradient for
+// weights and the current mean for a centre.
 #include "cuda/dense.cuh"
 #include "cuda/gather.cuh"
 

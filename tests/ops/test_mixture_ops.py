@@ -121,6 +121,12 @@ def test_constant_units(backend, rectified):
     assert check.weighted_stats_error(x, weights, rectified) <= 1
 
 
+def test_the_gradient_of_constant_units(backend, rectified):
+    values = torch.linspace(1, 2, 16, device=backend)
+    x, mean = values.expand(1500, -1), values.double().expand(8, -1)
+    assert check.gradient_error(x, mean, mean / 5.9, rectified, torch.full((1500, 8), 0.7, device=backend)) <= 1
+
+
 def test_deep_tails_dead_units_and_empty_components(backend):
     x, log_weight, mean, std = draw(backend, 300, 40, 32, True)
     mean[:, :4], mean[:, 4:8] = -40 * std[:, :4], 40 * std[:, 4:8]
