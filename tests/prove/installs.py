@@ -17,9 +17,9 @@ def check_installs() -> None:
         passes(run(["git", "clone", ROOT, clone]))
         passes(run([sys.executable, "-m", "venv", folder / "venv"]))
         passes(run([python, "-m", "pip", "install", "build"]))
-        passes(run([python, "-m", "build", "--outdir", folder, clone]))  # the wheel is made from the sdist
+        passes(run([python, "-m", "build", "--outdir", folder, clone], PYIG_CUDA=""))  # the wheel comes from the sdist
         (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-        no_nvcc = {"CUDACXX": os.devnull}
+        no_nvcc = {"CUDACXX": os.devnull, "PYIG_CUDA": ""}
         ways = [(wheel, {}), (sdist, no_nvcc), (clone, {"PYIG_CUDA": "off"}), (f"git+{clone.as_uri()}", no_nvcc)]
         for source, variables in ways:
             passes(run([python, "-m", "pip", "install", source], folder, **variables))
