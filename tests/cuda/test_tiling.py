@@ -65,6 +65,16 @@ def test_rows_of_one_value_under_identical_units(backend, rectified, gamma, D):
     assert check.log_prob_error(x, *(t[:, None].expand(-1, D).to(backend) for t in (mean, std)), rectified) <= 1
 
 
+@pytest.mark.parametrize("D", [40, 530])
+def test_ordinary_scores_come_from_the_tensor_cores(backend, rectified, D):
+    """A NaN from a fault in that path would be mended in float64, and show only in being exactly rounded."""
+    if not defers_errors(backend):
+        pytest.skip("this back end has no tensor cores")
+    x, _, mean, std = draw(backend, enough(backend, 320), D, 80, rectified, 0.5)
+    rough = ops.log_prob(x, mean, std, rectified).float() != reference.log_prob(x, mean, std, rectified).float()
+    assert rough.view(-1, 32, 5, 16).any(3).any(1).all()
+
+
 def test_one_unit_at_every_distance_from_its_mean(backend, rectified):
     """Some of these scores lie just where the tensor cores begin to be trusted."""
     generator = torch.Generator().manual_seed(0)
