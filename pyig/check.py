@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyig import ops, reference
 from pyig.ops.backend import is_built, obstacle
+from pyig.ops.checks import LIVE_MARGIN
 
 
 def _tolerance(log_likelihood: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ def mixture_stats_error(
     total, r = joint.logsumexp(1), joint.softmax(1)
     weight = torch.ones_like(total) if row_weight is None else row_weight.double()
     slack = 2 * _tolerance(total)[:, None] * r * (1 - r) + r.clamp(1e-200, 2e-7)  # the twin's denormals are rough
-    r = r * (joint >= joint.amax(1, keepdim=True) - 16.2)  # kLiveMargin in csrc/common/types.h
+    r = r * (joint >= joint.amax(1, keepdim=True) - LIVE_MARGIN)
     of_total = _worst((got.log_likelihood, weight @ total, weight @ _tolerance(total)))
     return max(of_total, stats_error(got, x, weight[:, None] * r, weight[:, None] * slack, rectified))
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from pyig import ops
 from pyig.ops.backend import result_dtype
-
-_LIVE_MARGIN = 16.2  # kLiveMargin in csrc/common/types.h
+from pyig.ops.checks import LIVE_MARGIN
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Chain:
     @cached_property
     def _margins(self) -> list[float]:
         """How far a state's emission may trail the best before no transitions in or out can make up for it."""
-        margins = [_LIVE_MARGIN] * len(self.means)
+        margins = [LIVE_MARGIN] * len(self.means)
         for lower, log in enumerate(self._log_transitions):
             for layer, axis in ((lower, 0), (lower + 1, 1)):
                 margins[layer] += float((log.amax(axis) - log.amin(axis)).nan_to_num(0, math.inf).max())

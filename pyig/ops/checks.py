@@ -10,6 +10,7 @@ from pyig.ops.backend import DTYPES
 
 MOST_COMPONENTS = 65_536
 LARGEST = 1e72  # kLargest<double> in csrc/common/types.h
+LIVE_MARGIN = 16.2  # kLiveMargin there
 
 
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str], device: torch.device | None = None) -> None:
