@@ -41,13 +41,16 @@ PYIG_INLINE double exponential(double x) {
   return x < -700 ? 0.0 : series * power;
 }
 
-// exp(x) for x <= 0, to about 1e-7 (1 - x) of itself. It stops falling at -80.
-PYIG_INLINE float exponential(float x) {
-  x = larger(x, -80.0f);
-  const float shifted = x * float(1 / kLog2) + 0x1.8p23f, r = x - (shifted - 0x1.8p23f) * float(kLog2);
-  const float series = 1 + r * (1 + r * (0.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-  return series * bits_as<float>((bits_as<uint32_t>(shifted) + 127) << 23);
+// exp(x) for -80 <= x <= 0, to about 1e-7 (1 - x) of itself. F is float or a vector of floats, and Bits is as wide.
+template <class Bits, class F>
+PYIG_INLINE F short_exponential(F x) {
+  const F shifted = x * float(1 / kLog2) + 0x1.8p23f, r = x - (shifted - 0x1.8p23f) * float(kLog2);
+  const F series = 1 + r * (1 + r * (0.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+  return bits_as<F>(bits_as<Bits>(series) + (bits_as<Bits>(shifted) << 23));
 }
+
+// It stops falling at -80.
+PYIG_INLINE float exponential(float x) { return short_exponential<uint32_t>(larger(x, -80.0f)); }
 
 // log(x) for a positive normal x.
 PYIG_INLINE double logarithm(double x) {

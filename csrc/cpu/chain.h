@@ -1,4 +1,4 @@
-// What forward-backward and Viterbi share. Lanes run over a layer's states, and a tile of rows goes layer by layer.
+// What forward-backward and Viterbi share. A tile of rows goes layer by layer.
 #pragma once
 
 #include <cfloat>
@@ -7,7 +7,7 @@
 
 namespace pyig {
 
-constexpr int kChainRows = 32, kChainStrip = 4;
+constexpr int kChainRows = 48, kChainStrip = 4;
 
 // The step into one layer. The first layer is entered from a single state, by the initial probabilities.
 struct Step {

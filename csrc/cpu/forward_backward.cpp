@@ -1,4 +1,4 @@
-// Forward-backward on scaled probabilities, where a step is a small matrix product.
+// Forward-backward on scaled probabilities, where a step is a small matrix product. Lanes run over rows.
 //
 // Float32 emissions are tried in float32. A tile with a row for which that cannot be trusted (see kTiny) is done again
 // in float64, and a row that still cannot, in logarithms.
@@ -12,18 +12,19 @@ namespace {
 constexpr int kRows = kChainRows, kStrip = kChainStrip;
 
 // out (M, width) = a · b, where a's entry (i, j) is a[i * down + j * across], b is (inner, width), and M is a
-// multiple of kStrip.
+// multiple of kStrip. The rows of b and out lie `stride` apart.
 template <class T>
-void multiply(const T* a, int64_t down, int64_t across, const T* b, int64_t M, int64_t inner, int64_t width, T* out) {
+void multiply(const T* a, int64_t down, int64_t across, const T* b, int64_t stride, int64_t M, int64_t inner,
+              int64_t width, T* out) {
   constexpr int kMost = kRegisters / 16 * 3, W = kLanes<T>;
   for (int64_t first = 0; first < width; first += kMost * W)
-    with_count<kMost>((width - first) / W, [=]<int V>() {
+    with_count<kMost>(ceil_div(width - first, W), [=]<int V>() {
       for (int64_t i = 0; i < M; i += kStrip) {
         Vec<T> sum[kStrip * V] = {};
         for (int64_t j = 0; j < inner; j++) PYIG_UNROLL for (int n = 0; n < kStrip * V; n++) {
-            sum[n] += a[(i + n / V) * down + j * across] * load(b + j * width + first + n % V * W);
+            sum[n] += a[(i + n / V) * down + j * across] * load(b + j * stride + first + n % V * W);
           }
-        PYIG_UNROLL for (int n = 0; n < kStrip * V; n++) store(out + (i + n / V) * width + first + n % V * W, sum[n]);
+        PYIG_UNROLL for (int n = 0; n < kStrip * V; n++) store(out + (i + n / V) * stride + first + n % V * W, sum[n]);
       }
     });
 }
@@ -41,12 +42,12 @@ template <class T>
 class Smoother {
  public:
   explicit Smoother(const Chain& chain) : emissions_(chain), steps_(emissions_.steps) {
-    int64_t largest = 0;
+    int64_t largest = 0, widest = 0;
     for (const Step& s : steps_) {
       layers_.emplace_back(s);
-      largest = std::max(largest, s.from_width * s.width);
+      largest = std::max(largest, s.from_width * s.width), widest = std::max(widest, s.width);
     }
-    product_ = Buffer<T>(largest);
+    product_ = Buffer<T>(largest), by_row_ = Buffer<T>(kRows * widest, 0);
   }
 
   // False for a bad emission, or in float32 for a row that cannot be trusted. Nothing is then added to the sums.
@@ -54,15 +55,16 @@ class Smoother {
            const std::vector<Matrix>& posteriors) {
     if (!emissions_.read(begin, rows)) return false;
     forward(rows, log_likelihood);
-    bool trusted[kRows];
-    backward(rows, trusted);
-    if (sizeof(T) == 4 && std::count(trusted, trusted + rows, false)) return false;
-    add_pairs(rows, weight, trusted);
+    const uint64_t doubted = backward(rows);
+    if (sizeof(T) == 4 && doubted) return false;
+    add_pairs(rows, weight, doubted);
     if constexpr (sizeof(T) == 8)
       for (int i = 0; i < rows; i++)
-        if (!trusted[i]) log_likelihood[i] = in_logarithms(i, weight ? weight[i] : 1.0);
-    for (size_t l = 0; l < steps_.size(); l++)
-      for (int i = 0; i < rows; i++) write_row(posteriors[l], begin + i, layers_[l].beta + i * steps_[l].width);
+        if (doubted >> i & 1) log_likelihood[i] = in_logarithms(i, weight ? weight[i] : 1.0);
+    for (size_t l = 0; l < steps_.size(); l++) {
+      const T* posterior = by_row(steps_[l], layers_[l].beta, rows);
+      for (int i = 0; i < rows; i++) write_row(posteriors[l], begin + i, posterior + i * steps_[l].width);
+    }
     return true;
   }
 
@@ -79,15 +81,14 @@ class Smoother {
   static constexpr T kFloor = sizeof(T) == 4 ? 1e-18 : kTiny, kMostFactor = sizeof(T) == 4 ? 1e9 : kTrusted;
 
   struct Layer {
-    Buffer<T> out_of, into;  // the step's probabilities over its largest, both ways round
-    // (kRows, width). `ahead` is the emission, and then emission · beta / total. `beta` ends as the posterior.
+    Buffer<T> step;  // (from_width, width): the probabilities over their largest
+    // (width, kRows). `ahead` is the emission, and then emission · beta / total. `beta` ends as the posterior.
     Buffer<T> alpha, beta, ahead;
     Buffer<double> outer, pairs;  // pair sums: of trusted rows, before the transitions' factor; and of the others
     T inverse_total[kRows];
 
     explicit Layer(const Step& s)
-        : out_of(s.from * s.width, 0),
-          into(s.K * s.from_width, 0),
+        : step(s.from_width * s.width, 0),
           alpha(kRows * s.width, 0),
           beta(kRows * s.width, 0),
           ahead(kRows * s.width, 0),
@@ -95,122 +96,128 @@ class Smoother {
           pairs(s.from * s.K, 0) {
       for (int64_t j = 0; j < s.from; j++)
         for (int64_t k = 0; k < s.K; k++)
-          out_of[j * s.width + k] = into[k * s.from_width + j] =
-              larger(T(exponential(s.log_transition[j * s.K + k] - s.top)), kFloor);
+          step[j * s.width + k] = larger(T(exponential(s.log_transition[j * s.K + k] - s.top)), kFloor);
     }
   };
   Emissions<T> emissions_;
   const std::vector<Step>& steps_;
   std::vector<Layer> layers_;
-  Buffer<T> product_;
+  Buffer<T> product_, by_row_, ones_{kRows, 1};
 
   // So that no product of two is denormal.
-  static Vec<T> raised(Vec<T> p) { return p > 0 ? larger(p, splat(kFloor)) : p; }
+  static Vec<T> raised(Vec<T> p) { return p > 0 ? larger(p, splat(kFloor)) : Vec<T>{}; }
+
+  // As (rows, width), until the next call.
+  const T* by_row(const Step& s, const T* by_state, int rows) {
+    Tile<T>{by_state, kRows, rows, int(s.K)}.transpose_into(by_row_, s.width);
+    return by_row_;
+  }
 
   void forward(int rows, double* log_likelihood) {
     std::fill_n(log_likelihood, rows, 0.0);
-    const T one = 1;
     for (size_t l = 0; l < steps_.size(); l++) {
       const Step& s = steps_[l];
-      const int64_t width = s.width;
-      T *alpha = layers_[l].alpha, *ahead = layers_[l].ahead, *inverse = layers_[l].inverse_total;
-      T top[kRows], total[kRows];
-      for (int i = 0; i < rows; i++) {
-        const T* in = emissions_.row(l, i);
-        Vec<T> most = splat(std::numeric_limits<T>::lowest());
-        for (int64_t k = 0; k < width; k += W) most = larger(most, load(in + k));
-        top[i] = max_of(most);
-        for (int64_t k = 0; k < width; k += W) store(ahead + i * width + k, load(in + k) - top[i]);
+      const int64_t end = s.K * kRows;
+      T *alpha = layers_[l].alpha, *ahead = layers_[l].ahead, top[kRows], total[kRows];
+      Tile<T>{emissions_.row(l, 0), s.width, s.K, rows}.transpose_into(ahead, kRows);
+      multiply<T>(layers_[l].step, 1, s.width, l ? layers_[l - 1].alpha : ones_, kRows, round_up(s.K, kStrip), s.from,
+                  rows, alpha);
+      for (int i = 0; i < rows; i += W) {
+        Vec<T> most = splat(std::numeric_limits<T>::lowest()), sum{};
+        for (int64_t n = i; n < end; n += kRows) most = larger(most, load(ahead + n));
+        for (int64_t first = i; first < end; first += 64 * kRows) {
+          Vec<T> some{};  // one long sum would lose its small terms
+          for (int64_t n = first; n < std::min(first + 64 * kRows, end); n += kRows) {
+            const Vec<T> log = load(ahead + n), raw = larger(exponential(log - most), splat(kFloor));
+            const Vec<T> emission = log > -T(kInfinity) ? raw : Vec<T>{};
+            store(ahead + n, emission), some += load(alpha + n) * emission;
+          }
+          sum += some;
+        }
+        const Vec<T> inverse = 1 / sum;
+        for (int64_t n = i; n < end; n += kRows) store(alpha + n, raised(load(alpha + n) * load(ahead + n) * inverse));
+        store(top + i, most), store(total + i, sum), store(layers_[l].inverse_total + i, inverse);
       }
-      PYIG_VECTORISE for (int64_t n = 0; n < rows * width; n++) {
-        ahead[n] = ahead[n] == -T(kInfinity) ? 0 : larger(exponential(ahead[n]), kFloor);
-      }
-      multiply<T>(l ? layers_[l - 1].alpha : &one, l ? s.from_width : 0, 1, layers_[l].out_of, round_up(rows, kStrip),
-                  s.from, width, alpha);
-      for (int i = 0; i < rows; i++) {
-        Vec<T> sum{};
-        for (int64_t n = i * width; n < (i + 1) * width; n += W) sum += load(alpha + n) * load(ahead + n);
-        total[i] = sum_of(sum);
-      }
-      PYIG_VECTORISE for (int i = 0; i < rows; i++) {
-        inverse[i] = 1 / total[i], log_likelihood[i] += logarithm(total[i]) + top[i] + s.top;
-      }
-      for (int i = 0; i < rows; i++)
-        for (int64_t n = i * width; n < (i + 1) * width; n += W)
-          store(alpha + n, raised(load(alpha + n) * load(ahead + n) * inverse[i]));
+      PYIG_VECTORISE for (int i = 0; i < rows; i++) log_likelihood[i] += logarithm(total[i]) + top[i] + s.top;
     }
   }
 
-  void backward(int rows, bool* trusted) {
-    std::fill_n(trusted, rows, true);
-    std::fill_n(&*layers_.back().beta, rows * steps_.back().width, T(1));
+  // Gives a bit for each row that cannot be trusted.
+  uint64_t backward(int rows) {
+    uint64_t doubted = 0;
+    std::fill_n(&*layers_.back().beta, kRows * steps_.back().K, T(1));
     for (size_t l = steps_.size(); l-- > 0;) {
       const Step& s = steps_[l];
-      const int64_t width = s.width;
       T *alpha = layers_[l].alpha, *beta = layers_[l].beta, *ahead = layers_[l].ahead;
-      for (int i = 0; i < rows; i++) {
-        const T inverse = layers_[l].inverse_total[i];
-        unsigned small = (1 << W) - 1;
-        for (int64_t n = i * width; n < (i + 1) * width; n += W) {
+      for (int i = 0; i < rows; i += W) {
+        const Vec<T> inverse = load(layers_[l].inverse_total + i);
+        Vec<T> most{};
+        for (int64_t n = i, end = s.K * kRows; n < end; n += kRows) {
           const Vec<T> factor = load(beta + n) * inverse, posterior = load(alpha + n) * load(beta + n);
-          small &= at_most(factor, splat(kMostFactor));
+          most = larger(most, load(beta + n));
           store(ahead + n, raised(load(ahead + n) * factor));
           // What only the raising to the floor put there is given back as zero.
           store(beta + n, posterior > kFloor * kMostFactor ? posterior : Vec<T>{});
         }
-        trusted[i] &= small == (1 << W) - 1;
+        doubted |= uint64_t{at_most(most * inverse, splat(kMostFactor)) ^ ((1u << W) - 1)} << i;
       }
       if (l)
-        multiply<T>(ahead, width, 1, layers_[l].into, round_up(rows, kStrip), s.K, s.from_width, layers_[l - 1].beta);
+        multiply<T>(layers_[l].step, s.width, 1, ahead, kRows, round_up(s.from, kStrip), s.K, rows,
+                    layers_[l - 1].beta);
     }
+    return doubted & ((uint64_t{1} << rows) - 1);
   }
 
-  void add_pairs(int rows, const double* weight, const bool* trusted) {
+  void add_pairs(int rows, const double* weight, uint64_t doubted) {
     double scale = weight ? DBL_MIN : 1;  // brings the weights into T's range
+    T share[kRows];
     for (int i = 0; weight && i < rows; i++) scale = larger(scale, std::fabs(weight[i]));
+    for (int i = 0; weight && i < rows; i++) share[i] = T(weight[i] / scale);
     for (size_t l = 1; l < steps_.size(); l++) {
       const Step& s = steps_[l];
-      T *before = layers_[l - 1].alpha, *product = product_;
-      for (int i = 0; i < rows; i++) {
-        T *ahead = layers_[l].ahead + i * s.width, w = weight ? T(weight[i] / scale) : 1;
-        for (int64_t k = 0; weight && k < s.width; k += W) store(ahead + k, load(ahead + k) * w);
-        if (trusted[i]) continue;
-        std::fill_n(ahead, s.width, T(0));
-        std::fill_n(before + i * s.from_width, s.from_width, T(0));
+      T *before = layers_[l - 1].alpha, *ahead = layers_[l].ahead, *product = product_;
+      for (int64_t k = 0; weight && k < s.K; k++)
+        PYIG_VECTORISE for (int i = 0; i < rows; i++) ahead[k * kRows + i] *= share[i];
+      for (uint64_t left = doubted; left; left &= left - 1) {
+        for (int64_t k = 0; k < s.K; k++) ahead[k * kRows + __builtin_ctzll(left)] = 0;
+        for (int64_t j = 0; j < s.from; j++) before[j * kRows + __builtin_ctzll(left)] = 0;
       }
-      multiply<T>(before, 1, s.from_width, layers_[l].ahead, round_up(s.from, kStrip), rows, s.width, product);
+      multiply<T>(before, kRows, 1, by_row(s, ahead, rows), s.width, round_up(s.from, kStrip), rows, s.width, product);
       double* outer = layers_[l].outer;
       PYIG_VECTORISE for (int64_t n = 0; n < s.from * s.width; n++) outer[n] += scale * product[n];
     }
   }
 
-  // The textbook recursions for row i. Here `alpha` and `beta` hold logarithms.
+  // The textbook recursions for row i. Its posteriors go where the others' are.
   double in_logarithms(int i, double weight) {
-    const auto alpha = [&](size_t l) { return layers_[l].alpha + i * steps_[l].width; };
-    const auto beta = [&](size_t l) { return layers_[l].beta + i * steps_[l].width; };
+    std::vector<double> terms, beta(steps_.back().K, 0.0), ahead;
+    std::vector<std::vector<double>> alpha;
     const size_t L = steps_.size();
-    std::vector<double> terms;
     for (size_t l = 0; l < L; l++) {
       const Step& s = steps_[l];
       terms.resize(std::max({terms.size(), size_t(s.from), size_t(s.K)}));
+      alpha.emplace_back(s.K);
       for (int64_t k = 0; k < s.K; k++) {
-        for (int64_t j = 0; j < s.from; j++) terms[j] = (l ? alpha(l - 1)[j] : 0.0) + s.log_transition[j * s.K + k];
-        alpha(l)[k] = log_sum_exp(terms.data(), s.from) + emissions_.row(l, i)[k];
+        for (int64_t j = 0; j < s.from; j++) terms[j] = (l ? alpha[l - 1][j] : 0.0) + s.log_transition[j * s.K + k];
+        alpha[l][k] = log_sum_exp(terms.data(), s.from) + emissions_.row(l, i)[k];
       }
     }
-    const double total = log_sum_exp(alpha(L - 1), steps_.back().K);
+    const double total = log_sum_exp(alpha.back().data(), steps_.back().K);
     const double shift = total == -kInfinity ? 0.0 : total;  // an impossible row has posteriors of 0
-    std::fill_n(beta(L - 1), steps_.back().K, 0.0);
     for (size_t l = L; l-- > 0;) {
       const Step& s = steps_[l];
+      ahead.resize(s.K);
+      for (int64_t k = 0; k < s.K; k++) {
+        layers_[l].beta[k * kRows + i] = exponential(alpha[l][k] + beta[k] - shift);
+        ahead[k] = emissions_.row(l, i)[k] + beta[k];
+      }
+      beta.resize(s.from);
       for (int64_t j = 0; l && j < s.from; j++) {
-        double *pairs = layers_[l].pairs + j * s.K, before = alpha(l - 1)[j] - shift;
-        for (int64_t k = 0; k < s.K; k++)
-          terms[k] = s.log_transition[j * s.K + k] + emissions_.row(l, i)[k] + beta(l)[k];
-        beta(l - 1)[j] = log_sum_exp(terms.data(), s.K);
+        double *pairs = layers_[l].pairs + j * s.K, before = alpha[l - 1][j] - shift;
+        for (int64_t k = 0; k < s.K; k++) terms[k] = s.log_transition[j * s.K + k] + ahead[k];
+        beta[j] = log_sum_exp(terms.data(), s.K);
         PYIG_VECTORISE for (int64_t k = 0; k < s.K; k++) pairs[k] += weight * exponential(before + terms[k]);
       }
-      for (int64_t k = 0; k < s.K; k++) beta(l)[k] = exponential(alpha(l)[k] + beta(l)[k] - shift);
     }
     return total;
   }

@@ -84,6 +84,19 @@ PYIG_INLINE Ints iota() {
       []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(std::make_integer_sequence<int, kInts>{});
 }
 
+// GCC makes a comparison and a blend of the generic forms, if one side is a constant.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+PYIG_INLINE Vec<float> larger(Vec<float> a, Vec<float> b) { return _mm256_max_ps(a, b); }
+PYIG_INLINE Vec<float> smaller(Vec<float> a, Vec<float> b) { return _mm256_min_ps(a, b); }
+#endif
+
+PYIG_INLINE Vec<float> exponential(Vec<float> x) { return short_exponential<Vec<uint32_t>>(larger(x, splat(-80.0f))); }
+
+PYIG_INLINE Vec<double> exponential(Vec<double> x) {
+  PYIG_VECTORISE for (int i = 0; i < kLanes<double>; i++) x[i] = exponential(x[i]);
+  return x;
+}
+
 // Folds the lanes of v into one value, half onto half.
 template <class V, class F>
 PYIG_INLINE Element<V> reduce(V v, F f) {
@@ -175,30 +188,41 @@ PYIG_INLINE int compress(int32_t* out, Ints v, unsigned mask) {
 #endif
 }
 
-// Interleaves the low (Half = 0) or the high (Half = 1) lanes of two vectors.
-template <int Half, class V, int... I>
+// Within each Span lanes, interleaves the low (Half = 0) or the high (Half = 1) pieces of two vectors.
+template <int Half, int Piece, int Span, class V, int... I>
 PYIG_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
-  constexpr int n = sizeof...(I);
+  constexpr auto from = [](int i) {
+    const int piece = i % Span / Piece;
+    return piece % 2 * int(sizeof...(I)) + i / Span * Span + Half * Span / 2 + piece / 2 * Piece + i % Piece;
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (I % 2 * n + I / 2 + Half * n / 2)...);
+  return __builtin_shufflevector(a, b, from(I)...);
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){(I % 2 * n + I / 2 + Half * n / 2)...});
+  return __builtin_shuffle(a, b, decltype(a < b){from(I)...});
 #endif
 }
 
-// Transposes a square of kLanes<T> vectors.
+// Transposes the squares of pieces that each Span lanes of v[0], v[Piece], ... hold.
+template <int Piece, int Span, class V>
+PYIG_INLINE void transpose_pieces(V* v) {
+  constexpr int n = Span / Piece;
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<Element<V>>>{};
+  if constexpr (n > 1) PYIG_UNROLL for (int round = 0; round < __builtin_ctz(n); round++) {
+      V next[n];
+      PYIG_UNROLL for (int i = 0; i < n / 2; i++) {
+        next[2 * i] = zip<0, Piece, Span>(v[i * Piece], v[(i + n / 2) * Piece], lanes);
+        next[2 * i + 1] = zip<1, Piece, Span>(v[i * Piece], v[(i + n / 2) * Piece], lanes);
+      }
+      PYIG_UNROLL for (int i = 0; i < n; i++) v[i * Piece] = next[i];
+    }
+}
+
+// Transposes a square of kLanes<T> vectors: first within each 16 bytes, where a shuffle is one instruction.
 template <class T>
 PYIG_INLINE void transpose(Vec<T>* v) {
-  constexpr int n = kLanes<T>;
-  constexpr auto lanes = std::make_integer_sequence<int, n>{};
-  PYIG_UNROLL for (int round = 0; round < __builtin_ctz(n); round++) {
-    Vec<T> next[n];
-    PYIG_UNROLL for (int i = 0; i < n / 2; i++) {
-      next[2 * i] = zip<0>(v[i], v[i + n / 2], lanes);
-      next[2 * i + 1] = zip<1>(v[i], v[i + n / 2], lanes);
-    }
-    PYIG_UNROLL for (int i = 0; i < n; i++) v[i] = next[i];
-  }
+  constexpr int n = kLanes<T>, kNear = 16 / sizeof(T);
+  PYIG_UNROLL for (int i = 0; i < n; i += kNear) transpose_pieces<1, kNear>(v + i);
+  PYIG_UNROLL for (int i = 0; i < kNear; i++) transpose_pieces<kNear, n>(v + i);
 }
 
 // Calls f<min(n, Most)>(), so that a loop over that many vectors lives in registers.

@@ -1,4 +1,5 @@
-// Viterbi, in float64. No pointers back are stored: the way back recomputes one column of each step.
+// Viterbi, in float64. Lanes run over a layer's states.
+// No pointers back are stored: the way back recomputes one column of each step.
 #include "cpu/chain.h"
 
 namespace pyig {
