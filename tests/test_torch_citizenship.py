@@ -24,7 +24,7 @@ def test_every_op_passes_opcheck():
         "mixture_stats": (x, log_weight, mean, std, True, x[:, 0]),
         "weighted_stats": (x, x[:, :2], False),
         "merge_stats": (stats.count, stats.moments, stats.count, stats.moments),
-        "maximize": (stats.count, stats.moments, mean, std, std[0], std[1], 1.0, 0.0, True, True),
+        "maximize": (stats.count, stats.moments, mean, std, True, "exact", std[0], std[1], 1.0, 0.0),
         "forward_backward": (*tracked, None),
         "viterbi": (emissions, initial, transitions),
         "cooccurrence": (words, words, 2, 2, [3, 3], [1, 1], [-1, -1]),

@@ -54,6 +54,7 @@ template <> struct Arg<Matrix> : Record<Matrix, void*, Dtype, Size, Size, Size, 
 template <> struct Arg<Components> : Record<Components, Doubles, Doubles, Doubles, Size, Size, bool> {};
 template <> struct Arg<Stats> : Record<Stats, double*, double*, Size, Size> {};
 template <> struct Arg<Update> : Record<Update, bool, double, double, Doubles, Doubles> {};
+template <> struct Arg<Maximum> : Record<Maximum, double*, double*, double*, double*> {};
 template <> struct Arg<WordMap> : Record<WordMap, const int64_t*, Size, Size, Size> {};
 template <> struct Arg<Span> : Record<Span, Size, Size, Size> {};
 template <> struct Arg<Chain> : Record<Chain, std::vector<Matrix>, Doubles, std::vector<Doubles>> {};
@@ -107,6 +108,8 @@ PYBIND11_MODULE(PYIG_MODULE, module) {
   module.def("instruction_sets", instruction_sets);
 #ifdef PYIG_CUDA
   module.def("device_problem", device_problem);
+#else
+  bind(module, "join_clusters", join_clusters);
 #endif
   bind(module, "log_prob", log_prob);
   bind(module, "log_prob_backward", log_prob_backward);

@@ -57,8 +57,8 @@ bool weighted_stats(const Context&, Matrix x, Matrix weights, bool rectified, St
 // out = a + b. It may be either of them.
 void merge_stats(const Context&, Stats a, Stats b, Stats out);
 
-// Writes mean and std (K, D), and log_prior (K) at those new values. current.log_weight is not read.
-void maximize(const Context&, Stats, Components current, Update, double* mean, double* std, double* log_prior);
+// Writes the new parameters, and the log prior at them. The current log_weight is not read.
+bool maximize(const Context&, Mixture& current, Stats, Update, Maximum out);
 
 // row_weight (N) may be null or signed, and weighs the pair counts alone.
 bool forward_backward(const Context&, const Chain&, const double* row_weight, double* log_likelihood,
@@ -68,6 +68,10 @@ bool viterbi(const Context&, const Chain&, int64_t* states, double* log_joint);
 
 // counts is (upper.words, lower.words). False for a word outside its range.
 bool cooccurrence(const Context&, int64_t B, WordMap upper, WordMap lower, Span down, Span across, int64_t* counts);
+
+// CPU back ends alone. Makes up to `joins` joins of Gaussian clusters, in place, each the one that loses the least
+// likelihood among those that `neighbours` (K, each) links. `kept` (K) tells which clusters are left.
+void join_clusters(Stats, const int64_t* neighbours, int64_t each, double least_variance, int64_t joins, bool* kept);
 
 // CUDA back ends alone: why the kernels cannot run on this device, or nothing if they can.
 std::string device_problem(int device);

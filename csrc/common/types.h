@@ -60,6 +60,10 @@ struct Update {
   const double *variance, *rate;  // (D)
 };
 
+struct Maximum {
+  double *log_weight, *mean, *std, *log_prior;  // (K), (K, D), (K, D), and one number
+};
+
 struct WordMap {
   const int64_t* data;  // (B, H, W)
   int64_t H, W, words;

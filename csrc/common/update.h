@@ -16,6 +16,11 @@ PYIG_INLINE Moments moments_of(Sums s, double centre) {
   return {s.zeros, s.positives, centre + shift, larger(s.second - shift * s.first, 0.0)};
 }
 
+// A component's log-weight. Without any rows, all K are equal.
+PYIG_INLINE double log_share(double count, double total, int64_t K) {
+  return std::log(total > 0 ? count / total : 1.0 / double(K));
+}
+
 struct Normal {
   double mean, std;
 };

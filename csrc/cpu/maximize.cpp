@@ -56,17 +56,20 @@ double maximize_units(const Stats stats, const Components now, const Update upda
 
 }  // namespace
 
-void maximize(const Context& context, Stats stats, Components current, Update update, double* mean, double* std,
-              double* log_prior) {
+bool maximize(const Context& context, Mixture& current, Stats stats, Update update, Maximum out) {
   const auto units = current.rectified ? maximize_units<true> : maximize_units<false>;
+  const double total = std::reduce(stats.count, stats.count + stats.K);
+  std::vector<double> log_priors(stats.K);
   parallel(count_parts(context, stats.K, stats.D * (current.rectified ? 60 : 6)), stats.K, [&](Part part) {
     for (int64_t k = part.begin; k < part.end; k++) {
-      log_prior[k] = 0;
+      out.log_weight[k] = log_share(stats.count[k], total, stats.K);
       for (int64_t unit = 0; unit < stats.D; unit += kUnits)
-        log_prior[k] += units(stats, current, update, k, unit, mean, std);
+        log_priors[k] += units(stats, current, update, k, unit, out.mean, out.std);
     }
     return true;
   });
+  *out.log_prior = std::reduce(log_priors.begin(), log_priors.end());
+  return std::isfinite(*out.log_prior + total);
 }
 
 void merge_stats(const Context& context, Stats a, Stats b, Stats out) {

@@ -35,12 +35,25 @@ __global__ void __launch_bounds__(kThreads) maximize_units(const Stats stats, co
   if (threadIdx.x == 0) log_prior[k] = sum;
 }
 
+// One block.
+__global__ void __launch_bounds__(kThreads) finish(const Stats stats, const double* log_priors, const Maximum out) {
+  double total = 0, log_prior = 0;
+  for (int64_t k = threadIdx.x; k < stats.K; k += kThreads) total += stats.count[k], log_prior += log_priors[k];
+  total = across_block(total, Add{}), log_prior = across_block(log_prior, Add{});
+  for (int64_t k = threadIdx.x; k < stats.K; k += kThreads)
+    out.log_weight[k] = log_share(stats.count[k], total, stats.K);
+  if (threadIdx.x == 0) *out.log_prior = log_prior;
+}
+
 }  // namespace
 
-void maximize(const Context& context, Stats stats, Components current, Update update, double* mean, double* std,
-              double* log_prior) {
-  const Launcher launch(context);
-  launch(maximize_units, {stats.K, kThreads, kReductionBytes}, stats, current, update, mean, std, log_prior);
+bool maximize(const Context& context, Mixture& current, Stats stats, Update update, Maximum out) {
+  Launcher launch(context);
+  double* log_priors = launch.scratch<double>(stats.K);
+  launch(maximize_units, {stats.K, kThreads, kReductionBytes}, stats, Components(current), update, out.mean, out.std,
+         log_priors);
+  launch(finish, {1, kThreads, kReductionBytes}, stats, log_priors, out);
+  return true;
 }
 
 }  // namespace pyig

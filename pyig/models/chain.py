@@ -72,7 +72,7 @@ class Chain:
         return max(256, rows) * (1 if self.weights.is_cpu else 16)
 
     @cached_property
-    def _packed(self) -> list[ops.Packed]:
+    def packed(self) -> list[ops.Packed]:
         # The first layer's scores include the initial weights.
         log_weights = [self.weights.log(), *(mean.new_zeros(len(mean)) for mean in self.means[1:])]
         return [ops.Packed(*layer) for layer in zip(log_weights, self.means, self.stds, self.rectified, strict=True)]
@@ -94,13 +94,13 @@ class Chain:
         dtype = result_dtype(*batch) if prune else torch.float64
         # A GPU scores every state anyway, and finding the margins would wait for it.
         margins = self._margins if prune and self.weights.is_cpu else [math.inf] * len(batch)
-        emissions = [p.log_prob(x, dtype, margin) for p, x, margin in zip(self._packed, batch, margins, strict=True)]
+        emissions = [p.log_prob(x, dtype, margin) for p, x, margin in zip(self.packed, batch, margins, strict=True)]
         return emissions, torch.zeros_like(self.weights), self._log_transitions
 
     def expect(self, batch: Sequence[Tensor], weight: Tensor | None) -> Evidence:
         """The E-step."""
         if not self.transitions:
-            return Evidence([self._packed[0].mixture_stats(batch[0], weight)], [])
+            return Evidence([self.packed[0].mixture_stats(batch[0], weight)], [])
         log_likelihood, posteriors, pairs = ops.forward_backward(*self._arguments(batch), weight)
         if weight is not None:
             log_likelihood = log_likelihood * weight
@@ -110,7 +110,7 @@ class Chain:
 
     def assign(self, batch: Sequence[Tensor]) -> ops.Assignment:
         """For a chain of one layer."""
-        return self._packed[0].assign(batch[0])
+        return self.packed[0].assign(batch[0])
 
     def decode(self, batch: Sequence[Tensor]) -> ops.Paths:
         return ops.viterbi(*self._arguments(batch))
@@ -123,7 +123,7 @@ class Chain:
     def posteriors(self, batch: Sequence[Tensor]) -> list[Tensor]:
         """In full, however small: users take their logarithms."""
         if not self.transitions:
-            return [self._packed[0].log_prob(batch[0]).softmax(1)]
+            return [self.packed[0].log_prob(batch[0]).softmax(1)]
         return ops.forward_backward(*self._arguments(batch, prune=False)).posteriors
 
     def marginals(self) -> list[Tensor]:

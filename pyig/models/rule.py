@@ -1,6 +1,8 @@
 """How evidence becomes parameters: the M-step of a whole chain, and the re-seeding of lost components."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 import numpy as np
 import torch
@@ -54,17 +56,14 @@ class Rule:
         return self.min_std or (0.0 if self.strength else 1e-6 * float(prior.variance.min()) ** 0.5)
 
     def _layers(self, evidence: list[ops.Stats], chain: Chain) -> list[ops.Maximum]:
-        layers = []
-        for i, (stats, prior) in enumerate(zip(evidence, self.priors, strict=True)):
-            prior, floor = prior._replace(strength=self.strength), self._floor(prior)
-            layers.append(
-                ops.maximize(stats, chain.means[i], chain.stds[i], chain.rectified[i], self.update, prior, floor)
-            )
-        return layers
+        return [
+            packed.maximize(stats, self.update, ops.Prior(*prior[:2], self.strength), self._floor(prior))
+            for packed, stats, prior in zip(chain.packed, evidence, self.priors, strict=True)
+        ]
 
     def _log_prior(self, layers: list[ops.Maximum], transitions: list[Tensor]) -> Tensor:
         terms = [torch.xlogy(_TRANSITION_COUNT * self.strength, t).sum() for t in transitions]
-        return torch.stack([layer.log_prior for layer in layers] + terms).sum()
+        return reduce(add, [layer.log_prior for layer in layers] + terms)
 
 
 def reseed(evidence: Evidence, rectified: list[bool], seed: int) -> Evidence | None:

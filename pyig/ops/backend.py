@@ -23,6 +23,7 @@ DTYPES[torch.bool] = DTYPES[torch.uint8]
 EMULATED = "emulated"
 _EMULATED_CONTEXT = (0, 1, 1, lambda size: torch.full((size,), 0xFF, dtype=torch.uint8, device="cpu"))
 
+_CPU = torch.device("cpu")
 _chosen: ContextVar[str | None] = ContextVar("pyig_backend", default=os.environ.get("PYIG_CPU") or None)
 
 
@@ -39,7 +40,7 @@ def backends() -> list[str]:
 
 
 @cache
-def _cpu_kernels(name: str | None) -> ModuleType:
+def cpu_kernels(name: str | None) -> ModuleType:
     if name is not None and name not in backends() and not (name == EMULATED and is_built(name)):
         raise ValueError(f"This machine has no CPU back end {name!r}. Choose from {', '.join(backends())}.")
     return import_module(f"pyig.ops._{name or backends()[0]}")
@@ -48,7 +49,7 @@ def _cpu_kernels(name: str | None) -> ModuleType:
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's ops on CPU tensors through one of `backends()`."""
-    _cpu_kernels(name)
+    cpu_kernels(name)
     token = _chosen.set(name)
     try:
         yield
@@ -98,13 +99,13 @@ def defers_errors(device: torch.device) -> bool:
 
 
 def backend_for(device: torch.device) -> Backend:
-    if reason := obstacle(device):
-        raise RuntimeError(reason)
-    if device.type == "cuda":
+    if device != _CPU and device.type != "cpu":  # `type` alone takes microseconds
+        if reason := obstacle(device):
+            raise RuntimeError(reason)
         stream, empty = torch.cuda.current_stream(device), partial(torch.empty, dtype=torch.uint8, device=device)
         return Backend(import_module("pyig.ops._cuda"), (0, stream.device_index, stream.cuda_stream, empty))
     name = _chosen.get()
-    return Backend(_cpu_kernels(name), _EMULATED_CONTEXT if name == EMULATED else (torch.get_num_threads(), 0, 0, None))
+    return Backend(cpu_kernels(name), _EMULATED_CONTEXT if name == EMULATED else (torch.get_num_threads(), 0, 0, None))
 
 
 def matrix(tensor: Tensor) -> tuple[int, ...]:
@@ -117,7 +118,7 @@ def pointer(tensor: Tensor | None) -> int:
 
 
 def doubles(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.float64).contiguous()
+    return tensor.detach().double().contiguous()
 
 
 def result_dtype(*inputs: Tensor) -> torch.dtype:

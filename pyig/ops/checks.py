@@ -20,12 +20,16 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str], device: t
     if tensor.dtype not in DTYPES:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which the kernels do not read. Convert it with .float().")
     sizes = tensor.shape
-    if len(sizes) != len(shape) or any(n != size for n, size in zip(shape, sizes, strict=True) if type(n) is not str):
+    if sizes != shape and not (len(sizes) == len(shape) and all(map(_fits, sizes, shape))):
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), but has {tuple(sizes)}.")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device} and the other arguments on {device}. Move it with .to().")
     if tensor.is_neg() or (tensor.numel() and not tensor.data_ptr()):
         raise ValueError(f"{name} does not hold its values in memory. Pass {name}.clone().")
+
+
+def _fits(size: int, wanted: int | str) -> bool:
+    return type(wanted) is str or size == wanted
 
 
 def check_size(K: int, D: int = 1) -> None:

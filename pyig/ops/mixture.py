@@ -1,4 +1,4 @@
-"""Log-likelihoods, assignment and statistics of a diagonal mixture.
+"""Log-likelihoods, assignment, statistics and the M-step of a diagonal mixture.
 
 x is (N, D), of any real dtype and strides; mean and std are (K, D); log_weight is (K,) and may hold -inf.
 With `rectified`, each unit shows max(0, y) of a normal y, so x must not be negative.
@@ -13,7 +13,7 @@ from pyig.ops import checks
 from pyig.ops.backend import backend_for, matrix, result_dtype
 from pyig.ops.library import register
 from pyig.ops.packed import Assignment, Packed
-from pyig.ops.stats import Stats, describe, empty_stats
+from pyig.ops.stats import Maximum, Prior, Stats, describe, empty_maximum, empty_stats
 
 
 def _unweighted(mean: Tensor, std: Tensor, rectified: bool) -> Packed:
@@ -116,3 +116,39 @@ def weighted_stats(x: Tensor, weights: Tensor, rectified: bool = True) -> Stats:
     """Gather the statistics of x under given (N, K) weights. The time grows with the weights that are not zero."""
     count, moments = _weighted_stats(x, weights, rectified)
     return Stats(count, moments, count.new_zeros(()))
+
+
+@register(lambda count, moments, *_: tuple(empty_maximum(count, *moments.shape[1:])))
+def _maximize(
+    count: Tensor,
+    moments: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    rectified: bool,
+    update: str,
+    variance: Tensor | None,
+    rate: Tensor | None,
+    strength: float,
+    min_std: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    prior = None if variance is rate is None else Prior(variance, rate, strength)  # type: ignore[arg-type]
+    return _unweighted(mean, std, rectified).maximize(Stats(count, moments, count), update, prior, min_std)
+
+
+@torch.no_grad()
+def maximize(
+    stats: Stats,
+    mean: Tensor,
+    std: Tensor,
+    rectified: bool = True,
+    update: str = "exact",
+    prior: Prior | None = None,
+    min_std: float = 0.0,
+) -> Maximum:
+    """The M-step: the parameters that best explain `stats`, with no deviation under `min_std`.
+
+    `update="exact"` solves for the maximum. `update="paper"` fills in the zeros with their expectations at
+    the current `mean` and `std`, which takes more passes. A component with no rows keeps its mean and std.
+    """
+    terms = prior or (None, None, 0.0)
+    return Maximum(*_maximize(stats.count, stats.moments, mean, std, rectified, update, *terms, min_std))

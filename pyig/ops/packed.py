@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyig.ops import checks
 from pyig.ops.backend import backend_for, defers_errors, doubles, matrix, pointer, result_dtype
-from pyig.ops.stats import Stats, describe, empty_stats
+from pyig.ops.stats import Maximum, Prior, Stats, checked, describe, empty_maximum, empty_stats
 
 
 class Assignment(NamedTuple):
@@ -69,6 +69,31 @@ class Packed:
         outputs = describe(stats.count, stats.moments), pointer(stats.log_likelihood)
         self._run("mixture_stats", x, pointer(row_weight), *outputs)
         return stats if scale is None else stats * scale
+
+    def maximize(
+        self, stats: Stats, update: str = "exact", prior: Prior | None = None, min_std: float = 0.0
+    ) -> Maximum:
+        """See `pyig.ops.maximize`. This mixture stays as it is."""
+        if update not in ("exact", "paper"):
+            raise ValueError(f"update must be 'exact' or 'paper', not {update!r}.")
+        _, mean, std = self._parameters
+        variance, rate, strength = prior or Prior(nothing := mean.new_zeros(self.D), nothing, 0.0)
+        checks.check_shape("prior.variance", variance, (self.D,), self.device)
+        checks.check_shape("prior.rate", rate, (self.D,), self.device)
+        if not (0 <= strength < math.inf and 0 <= min_std < math.inf):
+            raise ValueError(
+                f"prior.strength and min_std must be finite and not negative, not {strength} and {min_std}."
+            )
+        seen = checked(stats.count, stats.moments, self.K, self.D, self.device)
+        variance, rate, out = doubles(variance), doubles(rate), empty_maximum(mean, self.K, self.D)
+        rule = update == "exact", min_std, strength, pointer(variance), pointer(rate)
+        context = backend_for(self.device).context
+        if not self._kernels.maximize(context, self._mixture, describe(*seen), rule, tuple(map(pointer, out))):
+            for name, weights in (("stats.count", seen[0]), ("prior.variance", variance), ("prior.rate", rate)):
+                checks.check_weights(name, weights)
+            checks.check_normals(mean, std)
+            raise ValueError("stats.moments holds a value that is not finite, or a negative weight or scatter.")
+        return out
 
     def _empty(self, x: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
         checks.check_shape("x", x, ("N", self.D), self.device)

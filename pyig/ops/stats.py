@@ -1,6 +1,5 @@
-"""The sufficient statistics of a mixture, and the M-step that turns them into parameters."""
+"""The sufficient statistics of a mixture, and what an M-step takes and gives."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, defers_errors, doubles
+from pyig.ops.backend import backend_for, cpu_kernels, doubles
 from pyig.ops.library import register
 
 
@@ -92,86 +91,31 @@ def describe(count: Tensor, moments: Tensor) -> tuple[int, ...]:
     return count.data_ptr(), moments.data_ptr(), *moments.shape[1:]
 
 
-def _checked(count: Tensor, moments: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    checks.check_shape("stats.moments", moments, (4, *like.shape[-2:]), like.device)
-    checks.check_shape("stats.count", count, like.shape[-2:-1], like.device)
+def checked(count: Tensor, moments: Tensor, K: int, D: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    checks.check_shape("stats.moments", moments, (4, K, D), device)
+    checks.check_shape("stats.count", count, (K,), device)
     return doubles(count), doubles(moments)
 
 
 @register(lambda count, moments, *_: empty_stats(count, *moments.shape[1:]))
 def _merge_stats(count: Tensor, moments: Tensor, other_count: Tensor, other_moments: Tensor) -> tuple[Tensor, Tensor]:
     checks.check_shape("stats.moments", moments, (4, "K", "D"))
-    a, b = _checked(count, moments, moments), _checked(other_count, other_moments, moments)
-    out = empty_stats(count, *moments.shape[1:])
+    _, K, D = moments.shape
+    a, b = checked(count, moments, K, D, moments.device), checked(other_count, other_moments, K, D, moments.device)
+    out = empty_stats(count, K, D)
     kernels, context = backend_for(count.device)
     kernels.merge_stats(context, describe(*a), describe(*b), describe(*out))
     return out
 
 
-def _empty_maximum(count: Tensor, moments: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    shape = moments.shape[1:]
-    mean, std, log_prior = (count.new_empty(size, dtype=torch.float64) for size in (shape, shape, shape[:1]))
-    return mean, std, log_prior
+def empty_maximum(like: Tensor, K: int, D: int) -> Maximum:
+    return Maximum(*[like.new_empty(size, dtype=torch.float64) for size in (K, (K, D), (K, D), ())])
 
 
-@register(_empty_maximum)
-def _maximize(
-    count: Tensor,
-    moments: Tensor,
-    mean: Tensor,
-    std: Tensor,
-    variance: Tensor,
-    rate: Tensor,
-    strength: float,
-    min_std: float,
-    rectified: bool,
-    exact: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    checks.check_shape("mean", mean, ("K", "D"))
-    K, D = mean.shape
-    checks.check_size(K, D)
-    checks.check_shape("std", std, (K, D), mean.device)
-    checks.check_shape("prior.variance", variance, (D,), mean.device)
-    checks.check_shape("prior.rate", rate, (D,), mean.device)
-    if not (0 <= strength < math.inf and 0 <= min_std < math.inf):
-        raise ValueError(f"prior.strength and min_std must be finite and not negative, not {strength} and {min_std}.")
-    stats = _checked(count, moments, mean)
-    mean, std, variance, rate = map(doubles, (mean, std, variance, rate))
-    out = _empty_maximum(count, moments)
-    kernels, context = backend_for(mean.device)
-    current = (0, mean.data_ptr(), std.data_ptr(), K, D, rectified)
-    update = (exact, min_std, strength, variance.data_ptr(), rate.data_ptr())
-    kernels.maximize(context, describe(*stats), current, update, *(t.data_ptr() for t in out))
-    if not defers_errors(mean.device) and not math.isfinite(out[2].sum() + stats[0].sum()):
-        for name, weights in (("stats.count", count), ("prior.variance", variance), ("prior.rate", rate)):
-            checks.check_weights(name, weights)
-        checks.check_normals(mean, std)
-        raise ValueError("stats.moments holds a value that is not finite, or a negative weight or scatter.")
-    return out
-
-
-@torch.no_grad()
-def maximize(
-    stats: Stats,
-    mean: Tensor,
-    std: Tensor,
-    rectified: bool = True,
-    update: str = "exact",
-    prior: Prior | None = None,
-    min_std: float = 0.0,
-) -> Maximum:
-    """The M-step: the parameters that best explain `stats`, with no deviation under `min_std`.
-
-    `update="exact"` solves for the maximum. `update="paper"` fills in the zeros with their expectations at
-    the current `mean` and `std`, which takes more passes. A component with no rows keeps its mean and std.
-    """
-    if update not in ("exact", "paper"):
-        raise ValueError(f"update must be 'exact' or 'paper', not {update!r}.")
-    if prior is None:
-        nothing = stats.count.new_zeros(stats.moments.shape[-1])
-        prior = Prior(nothing, nothing, 0.0)
-    mean, std, log_prior = _maximize(
-        stats.count, stats.moments, mean, std, *prior, min_std, rectified, update == "exact"
-    )
-    count = torch.where(stats.count.sum() > 0, stats.count, 1.0)
-    return Maximum((count / count.sum()).log(), mean, std, log_prior.sum())
+def join_clusters(stats: Stats, neighbours: Tensor, joins: int, least_variance: float) -> Tensor:
+    """Join Gaussian clusters that `neighbours` (K, n) links, losing the least likelihood. Gives means on the CPU."""
+    count, moments, neighbours = stats.count.to("cpu", copy=True), stats.moments.to("cpu", copy=True), neighbours.cpu()
+    kept = torch.empty_like(count, dtype=torch.bool)
+    links = neighbours.data_ptr(), neighbours.shape[1]
+    cpu_kernels(None).join_clusters(describe(count, moments), *links, least_variance, joins, kept.data_ptr())
+    return moments[2, kept]

@@ -283,7 +283,10 @@ def test_ctrl_c_stops_a_pass_and_leaves_the_model():
 def test_momentum_needs_under_half_the_passes_where_clusters_overlap(Mixture):
     rng = np.random.default_rng(0)
     x = np.maximum(0, rng.normal(size=(4000, 3)) @ rng.normal(size=(3, 16)) + 0.5 * rng.normal(size=(4000, 16)) + 2)
-    plain = Mixture(16, max_iter=1, tol=0, random_state=0, warm_start=True).fit(x).set_params(max_iter=49).fit(x)
-    quick = Mixture(16, max_iter=24, tol=0, random_state=0).fit(x)
-    assert quick.lower_bound_ > plain.lower_bound_
-    assert np.diff(quick.history_).min() > -1e-6
+    lead = 0
+    for seed in range(8):  # the two may reach different maxima
+        plain = Mixture(16, max_iter=1, tol=0, random_state=seed, warm_start=True).fit(x).set_params(max_iter=49).fit(x)
+        quick = Mixture(16, max_iter=24, tol=0, random_state=seed).fit(x)
+        assert np.diff(quick.history_).min() > -1e-6
+        lead += quick.lower_bound_ - plain.lower_bound_
+    assert lead > 0
