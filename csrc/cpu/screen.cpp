@@ -199,9 +199,12 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
   const int32_t per_toll = int32_t(s.per_nat_ / kTollsPerNat);
   const uint32_t* start = s.start_ + first_component;
   uint32_t* costs = costs_ + first_component;
-  const T* coming = x.row(x.rows + block * kBlock * x.rows / s.width_);
+  // The next tile is fetched meanwhile: in the order of memory, if its rows lie side by side.
+  const bool adjacent = x.stride == x.width;
+  const T* coming = x.row(x.rows) + (adjacent ? first * x.rows : first);
+  const int64_t step = adjacent ? kBlock : x.stride;
   for (int i = 0, entry = 0, rows = x.rows; i < rows; i += R, costs += R * padded) {
-    if (first_component == 0) prefetch<false>(coming + i * kBlock, R * kBlock);  // the next tile, in order
+    for (int j = i; first_component == 0 && j < i + R; j++) prefetch<false>(coming + j * step, kBlock);
     Vec<uint32_t> sum[R * Vectors];
     Vec<uint16_t> tolls[kTollVectors] = {};
     const auto at = [=](int j) { return j / Vectors * padded + j % Vectors * kInts; };

@@ -1,7 +1,7 @@
 """The EM loop, in batch and online form."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -17,7 +17,10 @@ from pyig.models.rule import Rule, reseed
 
 _DECAY, _PATIENCE = 0.6, 5  # after t batches, the step is (1 + (t - 1) / patience) ** -decay
 _CREEP, _MOMENTUM = 0.25, 0.9  # momentum sets in when a step gains this share of the last one's gain, and grows to this
+_FAR = 10  # a leap pays if a step gains this many times the least, and this many passes are left
 _MOST_RESEEDS = 5  # a component that keeps dying is left so: the data has no use for it
+
+Leap = Callable[[Chain, Evidence], Chain | None]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def expect(chain: Chain, batches: Iterable[Batch], rows: Rows, ranks: Ranks) -> 
     """The E-step over every rank's batches."""
     with ranks.failing_together(), rows.explained(chain.rectified):
         evidence = reduce(add, (chain.expect(*batch) for batch in batches))
-        if not evidence.log_likelihood.isfinite():  # how a GPU reports a bad value, once a pass
+        if not math.isfinite(evidence.log_likelihood):  # how a GPU reports a bad value, once a pass
             raise ValueError("The log-likelihood of X is not finite.")
     return ranks.merge(evidence)
 
@@ -54,22 +57,30 @@ class Fit:
     average: Average | None = None
     reseeded: bool = False  # in the last update, so that the objective may have fallen
 
-    def batch_passes(self, rows: Rows, ranks: Ranks, most: int, least_gain: float) -> Iterator[float]:
-        """Where EM creeps, each step starts ahead of the last one's result, if that gains more than `least_gain`."""
+    def batch_passes(
+        self, rows: Rows, ranks: Ranks, most: int, least_gain: float, leap: Leap | None
+    ) -> Iterator[float]:
+        """Where EM creeps, each step starts ahead of the last one's result, if that gains more than `least_gain`.
+
+        The first time that it has far to go, the step starts where `leap` lands, on the same condition.
+        """
 
         def measure(chain: Chain, log_prior: Tensor | None) -> tuple[Chain, Evidence, float]:
             evidence = expect(chain, rows.batches(chain.batch_rows()), rows, ranks)
             log_prior = self.rule.log_prior(chain, evidence) if log_prior is None else log_prior
-            return chain, evidence, float((evidence.log_likelihood + log_prior) / evidence.weight)
+            return chain, evidence, float(evidence.log_likelihood + log_prior) / float(evidence.weight)
 
         before, log_prior, last, gain = self.chain, None, -math.inf, math.inf
+        landing: Chain | None = None
         reseeds = run = 0  # `run` counts the steps with momentum
         for index in range(most):
+            gained = False
             if run:
-                ahead = self.rule.ahead(before, self.chain, min(run / (run + 1), _MOMENTUM))
+                ahead = landing or self.rule.ahead(before, self.chain, min(run / (run + 1), _MOMENTUM))
                 start, evidence, objective = measure(ahead, None)
-                run = run + 1 if objective - last > least_gain else 0
-            if not run:
+                gained = objective - last > least_gain
+                run = run + 1 if gained and not landing else 0
+            if not gained:
                 start, evidence, objective = measure(self.chain, log_prior)
                 run = int(objective - last > max(_CREEP * gain, least_gain))
             gain, last = objective - last, objective
@@ -79,6 +90,9 @@ class Fit:
                 reseeds, run, last, gain = reseeds + 1, 0, -math.inf, math.inf
             before, (self.chain, log_prior) = self.chain, self.rule.maximize(split or evidence, start)
             yield objective
+            landing = None
+            if run and leap and gain > _FAR * least_gain and most - index > _FAR:
+                landing, leap = leap(self.chain, evidence), None
 
     def online_passes(
         self, rows: Rows, ranks: Ranks, most: int, step_size: float | None, rng: np.random.Generator

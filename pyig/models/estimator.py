@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pyig import ops, store
 from pyig.models import start
+from pyig.models.annealing import Annealing
 from pyig.models.chain import Chain, Evidence
 from pyig.models.em import Average, Fit, expect
 from pyig.models.fitted import Fitted, as_parameter, generator_of
@@ -82,7 +83,7 @@ class Estimator(Fitted):
         for _ in range(1 if warm else self.n_init):
             fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)
             fit.average = fit.average if self.algorithm == "online" else None
-            history, converged = self._run(fit, self._passes(fit, rows, ranks, rng, warm), callback)
+            history, converged = self._run(fit, self._passes(fit, rows, ranks, sizes, rng, warm), callback)
             if best is None or history[-1] > best[1][-1]:
                 best = fit, history, converged
         assert best is not None
@@ -166,12 +167,17 @@ class Estimator(Fitted):
             average = Average(chain.expected_evidence(), seen, min(seen, 1024.0))
         return Fit(chain, self._rule(priors), average)
 
-    def _passes(self, fit: Fit, rows: Rows, ranks: Ranks, rng: np.random.Generator, warm: bool) -> Iterator[float]:
+    def _passes(
+        self, fit: Fit, rows: Rows, ranks: Ranks, sizes: list[int], rng: np.random.Generator, warm: bool
+    ) -> Iterator[float]:
         if self.algorithm == "online":
             return fit.online_passes(rows, ranks, self.max_iter, self.step_size, rng)
         # Who gives the parameters to start from gets EM's own steps, which can be compared with another program's.
         plain = warm or self.update == "paper" or getattr(self, "stds_init", None) is not None
-        return fit.batch_passes(rows, ranks, self.max_iter, math.inf if plain else max(self.tol, 1e-6))
+        # Annealing would wander from given means, and a stream cannot skip rows.
+        free = getattr(self, "means_init", None) is None and not any(ranks.gather(rows.streamed))
+        leap = Annealing(fit.rule, rows, ranks, sizes, rng) if free else None
+        return fit.batch_passes(rows, ranks, self.max_iter, math.inf if plain else max(self.tol, 1e-6), leap)
 
     def _run(
         self, fit: Fit, passes: Iterator[float], callback: Callable[[], object] | None

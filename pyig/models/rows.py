@@ -59,6 +59,11 @@ def _is_stream(data: Any, layered: bool) -> bool:
     return depth + getattr(first, "ndim", 0) > 2 + layered
 
 
+def prime_from(least: int) -> int:
+    """A stride for taking every n-th row. A prime cannot fall in step with data that repeats its classes in a cycle."""
+    return next(n for n in count(max(1, least)) if all(n % d for d in range(2, int(n**0.5) + 1)))
+
+
 class Rows:
     """One matrix per layer, with the same rows, or a source of batches of those.
 
@@ -66,20 +71,20 @@ class Rows:
     """
 
     def __init__(self, data: Any, layered: bool, sample_weight: Any = None, device: Any = None) -> None:
-        self._layered, self._streamed = layered, _is_stream(data, layered)
-        if self._streamed and isinstance(data, Iterator):
+        self._layered, self.streamed = layered, _is_stream(data, layered)
+        if self.streamed and isinstance(data, Iterator):
             raise TypeError(
                 "X can be read only once. Pass an array, or a source that starts again for each pass "
                 "(a list or a DataLoader), or call partial_fit on each batch."
             )
-        self._data = data if self._streamed else self._matrices(data)
+        self._data = data if self.streamed else self._matrices(data)
         first = next(self._blocks(), None)
         if first is None:
             raise ValueError("X has no batches.")
         self.widths = [x.shape[1] for x in first]
         self.home = first[0].device if isinstance(first[0], Tensor) else None  # None for NumPy
         self.device = torch.empty(0, device=device).device if device else self.home or torch.device("cpu")
-        self._size = None if self._streamed else len(first[0])
+        self._size = None if self.streamed else len(first[0])
         self._weight = None if sample_weight is None else self._checked_weight(sample_weight)
 
     def _name(self, layer: int) -> str:
@@ -88,7 +93,7 @@ class Rows:
     def _matrices(self, data: Any) -> list[Array]:
         if self._layered and not (isinstance(data, list | tuple) and data):
             raise TypeError(f"X must be a list with one (N, D) matrix for each layer, not {type(data).__name__}.")
-        if self._streamed and not self._layered and isinstance(data, list | tuple) and np.ndim(data[0]) == 2:
+        if self.streamed and not self._layered and isinstance(data, list | tuple) and np.ndim(data[0]) == 2:
             data = data[0]
         matrices = [as_matrix(x, self._name(i)) for i, x in enumerate(data if self._layered else [data])]
         if len({len(x) for x in matrices}) > 1:
@@ -107,7 +112,7 @@ class Rows:
         return weight
 
     def _blocks(self) -> Iterator[list[Array]]:
-        if not self._streamed:
+        if not self.streamed:
             yield self._data
             return
         for index, block in enumerate(map(self._matrices, self._data)):
@@ -120,19 +125,18 @@ class Rows:
         weight = None if self._weight is None else send(self._weight[rows], self.device)
         return Batch([send(as_tensor(x[rows]), self.device) for x in block], weight)
 
-    def batches(self, most: int) -> Iterator[Batch]:
-        """All rows in order, at most `most` at a time. Empty data gives one empty batch."""
+    def batches(self, most: int, first: int = 0, step: int = 1) -> Iterator[Batch]:
+        """Rows `first::step` of each block in order, at most `most` at a time. Empty data gives one empty batch."""
         for block in self._blocks():
-            for begin in range(0, max(1, len(block[0])), most):
-                yield self._cut(block, slice(begin, begin + most))
+            for begin in range(first, max(first + 1, len(block[0])), most * step):
+                yield self._cut(block, slice(begin, begin + most * step, step))
 
     def mixed_batches(self, size: int, rng: np.random.Generator) -> Iterator[Batch]:
         """A stream's own batches, or batches that each draw evenly on the whole of an array."""
         if self._size is None:
             yield from (self._cut(block, slice(None)) for block in self._blocks() if len(block[0]))
             return
-        # Every n-th row. A prime n cannot fall in step with data that repeats its classes in a cycle.
-        n = next(n for n in count(max(1, self._size // size)) if all(n % d for d in range(2, int(n**0.5) + 1)))
+        n = prime_from(self._size // size)
         for first in rng.permutation(n):
             yield self._cut(self._data, slice(first, None, n))
 

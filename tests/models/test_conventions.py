@@ -201,6 +201,11 @@ for make, split in (
     if alone:
         for name in ("weights_", "means_", "stds_", "history_"):
             torch.testing.assert_close(getattr(together, name), getattr(alone, name), atol=1e-4, rtol=0)
+many = pyig.check.draw_mixture(100_000, 64, 200, False, 0.4)[0].double()  # enough for annealing
+annealed = pyig.GaussianMixture(16, distributed=True, random_state=0).fit(many.tensor_split([30_001])[rank])
+gains = torch.tensor(annealed.history_).diff()
+assert (gains[1:] > 3 * gains[:-1]).any()  # the leap
+torch.testing.assert_close(annealed.history_, annealed.set_params(distributed=False).fit(many).history_)
 online = pyig.RectifiedMixture(6, algorithm="online", distributed=True, **settings).fit(shard)
 assert abs(online.score(x) - pyig.RectifiedMixture(6, **settings).fit(x).score(x)) < 0.05
 shard[3, 2] = torch.nan if rank else 0
