@@ -110,10 +110,8 @@ class Buckets {
 
   // Adds each row of x to every component where its weight is not zero.
   void add_all(const Tile<T>& x, const Tile<T>& weights) {
-    int64_t pairs = 0;
-    for (int i = 0; i < x.rows; i++)
-      for (int64_t k = 0; k < weights.width; k += W) pairs += __builtin_popcount(nonzero(load(weights.row(i) + k)));
-    if (crowded(pairs, x.rows, K_, x.width / W)) return weights.transpose_into(enqueue(x), kQueueStride);
+    if (crowded(weights.nonzeros(x.rows), x.rows, K_, x.width / W))
+      return weights.transpose_into(enqueue(x), kQueueStride);
     for (int i = 0; i < x.rows; i++)
       for (int64_t k = 0; k < weights.width; k += W)
         for (unsigned live = nonzero(load(weights.row(i) + k)); live; live &= live - 1)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <numeric>
 
 #include "common/unit.h"
 #include "cpu/parallel.h"
@@ -30,7 +31,9 @@ class Exact {
         rectified(c.rectified),
         table_(K * kFields * width),
         peak_(K),
-        far_(K) {
+        far_(K),
+        every_(K) {
+    std::iota(every_.begin(), every_.end(), 0);
     valid = parallel(count_parts(context, K, D * 8), K, [&](Part part) {
       bool ok = true;
       for (int64_t k = part.begin; k < part.end; k++) ok &= rectified ? pack<true>(c, k) : pack<false>(c, k);
@@ -62,14 +65,19 @@ class Exact {
   // is loaded serves several vectors.
   template <bool Rectified>
   void score_all(const Tile<T>& x, double* scores) const {
+    score_some<Rectified>(x, every_, scores);
+  }
+
+  template <bool Rectified>
+  void score_some(const Tile<T>& x, const std::vector<int32_t>& components, double* scores) const {
     if (x.rows < kLanes<T> / 2) {
-      for (int64_t k = 0; k < K; k++)
+      for (const int64_t k : components)
         for (int i = 0; i < x.rows; i++) scores[k * kScoreStride + i] = score<Rectified>(x.row(i), k);
       return;
     }
     for (int first = 0; first < x.rows; first += kStrip * kLanes<T>)
       with_count<kStrip>(ceil_div(x.rows - first, kLanes<T>),
-                         [&]<int V>() { score_strip<Rectified, V>(x, first, scores + first); });
+                         [&]<int V>() { score_strip<Rectified, V>(x, first, components, scores + first); });
   }
 
  private:
@@ -80,6 +88,7 @@ class Exact {
   // Whether a component's means lie so many deviations from zero that they must be taken off before scaling.
   // Otherwise they are all in `low`, which saves a load and a subtraction.
   Buffer<bool> far_;
+  std::vector<int32_t> every_;
 
   template <bool Rectified, bool Far>
   PYIG_INLINE double cost(const T* x, int64_t k) const {
@@ -123,14 +132,14 @@ class Exact {
   }
 
   template <bool Rectified, int Vectors>
-  void score_strip(const Tile<T>& x, int first_row, double* scores) const {
+  void score_strip(const Tile<T>& x, int first_row, const std::vector<int32_t>& components, double* scores) const {
     constexpr int W = kLanes<T>;
     Vec<T> columns[kUnitsPerSum][Vectors];
     for (int64_t first = 0; first < D; first += kUnitsPerSum) {
       const int n = int(std::min<int64_t>(kUnitsPerSum, D - first));
       const Tile<T> strip{x.row(first_row) + first, x.stride, n, std::min(Vectors * W, x.rows - first_row)};
       strip.transpose_into(reinterpret_cast<T*>(columns), Vectors * W);
-      for (int64_t k = 0; k < K; k++) {
+      for (const int64_t k : components) {
         for (int field = 0; field < kFields - !far_[k]; field++)
           prefetch(table_ + ((k + 2) * kFields + field) * width + first, n);
         Vec<T> sum[Vectors] = {};

@@ -1,5 +1,6 @@
 // The gradients of log_prob. Those of the parameters are the statistics again, with the incoming gradient for
 // weights and the current mean for a centre.
+#include "cpu/columns.h"
 #include "cpu/scorer.h"
 
 namespace pyig {
@@ -75,37 +76,53 @@ void input_gradient(const Exact<T>& exact, const Tile<T>& x, const Tile<T>& grad
   }
 }
 
+// Nothing unless they pay: the first rows speak for all.
+std::optional<Columns> columns_for(const Components& mixture, const Matrix& x, const Matrix& grad, int parts) {
+  const auto density = [](const Matrix& m) { return Reader<float>(m, 32).read(0, 32).nonzeros(32) / (32.0 * m.cols); };
+  if (x.rows < 2 * kTileRows * parts || density(grad) < 0.25 || (!mixture.rectified && density(x) > 0.67)) return {};
+  Columns columns(mixture);
+  return columns.pays() ? std::optional(std::move(columns)) : std::nullopt;
+}
+
+// One thread's rows. `sums` may be null, as may the data of grad_x.
+template <class T>
+bool differentiate(const Components& mixture, const Exact<T>& exact, const Matrix& x, const Matrix& grad, Part part,
+                   const Matrix& grad_x, double* sums) {
+  if (!sums && !grad_x.data) return true;
+  const auto drain = [&](const auto& group) { absorb(mixture, sums, group); };
+  Buckets<T, decltype(drain)> buckets(x, mixture.K, mixture.rectified, drain);
+  Reader<T> reader(grad, kTileRows);
+  const Buffer<T> rows_out(grad_x.data ? kTileRows * exact.width : 0);
+  if (sums) std::fill_n(sums, 4 * mixture.K * mixture.D, 0.0);
+  const bool ok = each_tile(part, [&](int64_t begin, int rows) {
+    const Tile<T> tile = buckets.read(begin, rows), weight = reader.read(begin, rows);
+    // A NaN that flows back is passed on, as torch's own ops do; it only rules out float32.
+    if (!tile.valid(mixture.rectified) || (sizeof(T) == 4 && !weight.valid(false))) return false;
+    if (sums) buckets.add_all(tile, weight);
+    if (!grad_x.data) return true;
+    input_gradient<T>(exact, tile, weight, rows_out);
+    for (int i = 0; i < rows; i++) write_row(grad_x, begin + i, rows_out + i * exact.width);
+    return true;
+  });
+  return ok && (buckets.drain_all(), true);
+}
+
 }  // namespace
 
 bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matrix grad, Matrix grad_x,
                        double* grad_mean, double* grad_std) {
-  const int64_t K = mixture.K, size = K * mixture.D;
+  const int64_t size = mixture.K * mixture.D;
   const int parts = count_parts(context, x.rows, size / 8.0);
   will_fill(grad_x);
   return in_least_precision(fits_float(x.dtype) && fits_float(grad.dtype), [&]<class T>(T) {
-    const Exact<T>& exact = Tables<T>::of(context, mixture, 0).exact;
-    const Buffer<double> sums(grad_mean ? parts * 4 * size : 0, 0.0);
-    const bool ok =
-        exact.valid && parallel(parts, x.rows, [&](Part part) {
-          const auto drain = [&](const auto& group) { absorb(mixture, sums + part.index * 4 * size, group); };
-          Buckets<T, decltype(drain)> buckets(x, K, mixture.rectified, drain);
-          Reader<T> reader(grad, kTileRows);
-          const Buffer<T> rows_out(grad_x.data ? kTileRows * exact.width : 0);
-          return each_tile(part,
-                           [&](int64_t begin, int rows) {
-                             const Tile<T> tile = buckets.read(begin, rows), weight = reader.read(begin, rows);
-                             // A NaN that flows back is passed on, as torch's own ops do; it only rules out
-                             // float32.
-                             if (!tile.valid(mixture.rectified) || (sizeof(T) == 4 && !weight.valid(false)))
-                               return false;
-                             if (grad_mean) buckets.add_all(tile, weight);
-                             if (!grad_x.data) return true;
-                             input_gradient<T>(exact, tile, weight, rows_out);
-                             for (int i = 0; i < rows; i++) write_row(grad_x, begin + i, rows_out + i * exact.width);
-                             return true;
-                           }) &&
-                 (buckets.drain_all(), true);
-        });
+    const Exact<T>& exact = Tables<T>::of(context, mixture, x.rows, false).exact;
+    const Buffer<double> sums(grad_mean ? parts * 4 * size : 0);
+    const auto columns = sizeof(T) == 4 && grad_mean ? columns_for(mixture, x, grad, parts) : std::nullopt;
+    const bool ok = exact.valid && parallel(parts, x.rows, [&](Part part) {
+                      double* own = grad_mean ? sums + part.index * 4 * size : nullptr;
+                      return (!columns || columns->sum(x, grad, part, own)) &&
+                             differentiate(mixture, exact, x, grad, part, grad_x, columns ? nullptr : own);
+                    });
     if (!ok || !grad_mean) return ok;
     return parallel(count_parts(context, size, 10), size, [&](Part part) {
       double* total = sums;

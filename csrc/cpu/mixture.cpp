@@ -15,7 +15,7 @@ int parts_for(const Context& context, const Matrix& x, int64_t K) {
 template <class Visit>
 bool score_tiles(const Context& context, Mixture& mixture, const Matrix& x, double margin, Visit visit) {
   return in_least_precision(fits_float(x.dtype), [&]<class T>(T) {
-    const auto tables = Tables<T>::of(context, mixture, margin < kInfinity ? x.rows : 0);
+    const auto tables = Tables<T>::of(context, mixture, x.rows, margin < kInfinity);
     return tables.exact.valid && parallel(parts_for(context, x, mixture.K), x.rows, [&](Part part) {
              Reader<T> reader(x, kTileRows);
              Scorer<T> scorer(tables, margin);
@@ -169,7 +169,7 @@ bool assign(const Context& context, Mixture& mixture, Matrix x, int64_t* index, 
 bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const double* row_weight, Stats out,
                    double* log_likelihood) {
   return in_least_precision(fits_float(x.dtype), [&]<class T>(T) {
-    const auto tables = Tables<T>::of(context, mixture, x.rows);
+    const auto tables = Tables<T>::of(context, mixture, x.rows, true);
     if (!tables.exact.valid) return false;
     const int parts = parts_for(context, x, mixture.K);
     std::vector<double> sums(parts);

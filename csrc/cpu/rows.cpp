@@ -26,6 +26,14 @@ bool Tile<T>::within(T low, T high) const {
 }
 
 template <class T>
+int64_t Tile<T>::nonzeros(int first_rows) const {
+  int64_t n = 0;
+  for (int i = 0; i < first_rows; i++)
+    for (int64_t d = 0; d < width; d += kLanes<T>) n += __builtin_popcount(nonzero(load(row(i) + d)));
+  return n;
+}
+
+template <class T>
 Reader<T>::Reader(const Matrix& matrix, int64_t window)
     : matrix_(matrix), width_(round_up(matrix.cols, kInts)), window_(std::min(window, matrix.rows)) {
   const Dtype own = sizeof(T) == 4 ? Dtype::f32 : Dtype::f64;

@@ -28,6 +28,7 @@ struct Tile {
   void transpose_into(T* out, int64_t out_stride) const;
   bool within(T low, T high) const;  // false for NaN too
   bool valid(bool non_negative) const { return within(non_negative ? 0 : -kLargest<T>, kLargest<T>); }
+  int64_t nonzeros(int first_rows) const;
 };
 
 // Rows that are already fit for the kernels are read in place, and others are converted into a window.

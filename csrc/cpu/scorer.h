@@ -5,6 +5,7 @@
 
 #include "cpu/buckets.h"
 #include "cpu/screen.h"
+#include "cpu/sparse.h"
 
 namespace pyig {
 
@@ -13,11 +14,14 @@ template <class T>
 struct Tables {
   const Exact<T>& exact;
   const Screen* screen;  // null where screening would not pay
+  // Few calls need this table, so it waits for the first tile that does. Null for too few rows.
+  std::function<const Sparse&()> sparse;
 
-  static Tables of(const Context& context, Mixture& mixture, int64_t rows_to_screen) {
+  static Tables of(const Context& context, Mixture& mixture, int64_t rows, bool may_screen) {
     struct Kept {
       std::optional<Exact<T>> exact;
       std::optional<Screen> screen;
+      std::optional<Sparse> sparse;
     };
     const std::lock_guard held(mixture.lock);
     if (!mixture.packed) mixture.packed = std::make_shared<std::array<std::shared_ptr<void>, 2>>();
@@ -27,9 +31,15 @@ struct Tables {
     if (!kept.exact) kept.exact.emplace(context, mixture);
     // The screen holds its scales in float32, and costs about as much to build as 100 rows do to score.
     const bool screening =
-        rows_to_screen >= 128 && kept.exact->valid && Screen::suits(mixture.K, mixture.D) && kept.exact->moderate;
+        may_screen && rows >= 128 && kept.exact->valid && Screen::suits(mixture.K, mixture.D) && kept.exact->moderate;
     if (screening && !kept.screen) kept.screen.emplace(context, mixture, *kept.exact);
-    return {*kept.exact, screening ? &*kept.screen : nullptr};
+    Tables tables{*kept.exact, screening ? &*kept.screen : nullptr, nullptr};
+    if (rows >= 512)
+      tables.sparse = [&]() -> const Sparse& {
+        const std::lock_guard held(mixture.lock);
+        return kept.sparse ? *kept.sparse : kept.sparse.emplace(mixture);
+      };
+    return tables;
   }
 };
 
@@ -54,6 +64,7 @@ class Scorer {
         component(capacity(tables)),
         score(capacity(tables)),
         exact_(tables.exact),
+        sparse_(tables.sparse),
         margin_(margin) {
     if (tables.screen) bounds_.emplace(*tables.screen);
   }
@@ -70,6 +81,8 @@ class Scorer {
 
   void score_all(const Tile<T>& x) {
     if (!all) all = Buffer<double>(exact_.K * kScoreStride);
+    if constexpr (sizeof(T) == 4)
+      if (sparse_ && Sparse::suits(x, exact_.K, exact_.rectified)) return sparse_().score_all(exact_, x, all);
     exact_.rectified ? exact_.template score_all<true>(x, all) : exact_.template score_all<false>(x, all);
   }
 
@@ -95,6 +108,7 @@ class Scorer {
 
  private:
   const Exact<T>& exact_;
+  const std::function<const Sparse&()>& sparse_;
   double margin_;
   std::optional<Screen::Bounds> bounds_;
   int64_t rest_ = 0;

@@ -246,9 +246,7 @@ void Screen::Bounds::compute(const Tile<T>& x) {
   };
   if (screen_.rectified_) return run.template operator()<true, false>();
   const int rows = std::min(x.rows, 4);  // the first rows speak for the tile
-  int64_t zeros = 0;
-  for (int i = 0; i < rows; i++) zeros += std::count(x.row(i), x.row(i) + x.width, T(0));
-  const bool dense = zeros < 0.33 * rows * x.width;
+  const bool dense = x.nonzeros(rows) > 0.67 * rows * x.width;
   dense ? run.template operator()<false, true>() : run.template operator()<false, false>();
 }
 

@@ -62,6 +62,28 @@ def test_thousands_of_units(backend, rectified):
     assert_all_agree(x * scale, log_weight, mean * scale, std * scale, rectified)
 
 
+@pytest.mark.parametrize(("D", "K", "apart"), [(32, 32, 0.01), (45, 70, 0.3), (300, 37, 0.05), (530, 131, 1)])
+def test_rows_that_are_mostly_zeros(backend, rectified, D, K, apart):
+    x, log_weight, mean, std = draw(backend, 531, D, K, True, apart)
+    x, mean = (x - 0.3).relu(), mean - 0.3
+    x[5], x[6], x[7, ::2] = 0, 1, -0.0
+    x[200:210] += 1000
+    mean[3::11] += 1000
+    log_weight[4] = -math.inf
+    assert_all_agree(x, log_weight, mean, std, rectified)
+
+
+@pytest.mark.parametrize("D", [32, 256])
+def test_rows_of_equal_values_among_zeros(backend, rectified, D):
+    """Each component sits on some rows, up to 10,000 nats from zero, and all units round the same way."""
+    mean = torch.logspace(1, 4, 96, dtype=torch.float64).mul(2 / D).sqrt()[:, None].expand(-1, D).to(backend) * 0.4
+    x = mean.float().repeat(7, 1)
+    x[:, D // 4 :] *= (torch.arange(len(x), device=backend) % 3 == 2)[:, None]
+    x[torch.arange(len(x)) % 16 < 8] = 0
+    for some in (slice(0, 60), slice(30, 96)):
+        assert check.log_prob_error(x, mean[some], torch.full_like(mean[some], 0.4), rectified) <= 1
+
+
 def test_groups_a_few_deviations_from_zero(backend):
     x, *mixture = (t.to(backend) for t in check.draw_mixture(1024, 4096, 2, True, 3.0))
     assert check.mixture_stats_error(x, *mixture, True) <= 1
@@ -125,6 +147,27 @@ def test_the_gradient_of_constant_units(backend, rectified):
     values = torch.linspace(1, 2, 16, device=backend)
     x, mean = values.expand(1500, -1), values.double().expand(8, -1)
     assert check.gradient_error(x, mean, mean / 5.9, rectified, torch.full((1500, 8), 0.7, device=backend)) <= 1
+
+
+@pytest.mark.parametrize(("N", "D", "K"), [(1100, 1, 33), (1301, 70, 37), (1025, 130, 141)])
+def test_a_dense_gradient_over_many_rows(backend, rectified, N, D, K):
+    x, _, mean, std = draw(backend, N, D, K, rectified)
+    x[::2], x[:, 9::130], mean[:, 9::130] = 0, 1000, 1000
+    x[:, 40:41], mean[:, 40:41], std[:, 40:41] = 7, 7, 1e-6
+    mean[5, ::9] = 30 * std[5, ::9]
+    grad = torch.randn(N, K, generator=torch.Generator().manual_seed(0)).to(backend)
+    assert check.gradient_error(x, mean, std, rectified, grad) <= 1
+
+
+@pytest.mark.parametrize("deviations", [3.49, 12])
+def test_the_gradient_of_equal_rows_under_many_components(backend, rectified, deviations):
+    values = torch.linspace(1, 2, 48, device=backend)
+    x, mean = values.repeat(1100, 1), values.double().expand(32, -1)
+    x[:16] *= rectified  # Gaussians' sums skip zeros only where the first rows have some
+    std = mean / torch.where(torch.arange(32, device=backend) < 1, deviations, 3.49)[:, None]
+    grad = torch.linspace(0.5, 1, 32, device=backend).repeat(1100, 1)
+    grad[:16] *= 1e-6
+    assert check.gradient_error(x, mean, std, rectified, grad) <= 1
 
 
 def test_deep_tails_dead_units_and_empty_components(backend):

@@ -1,0 +1,120 @@
+#include "cpu/sparse.h"
+
+namespace pyig {
+namespace {
+
+// A panel's factors for a block of units stay in L1 while all rows pass. Sums leave float32 after a stretch of units.
+constexpr int kPanel = std::min(64, 8 * kInts), kBlock = 32, kBlocks = 8, kStretch = kBlock * kBlocks;
+// Nats that a component's typical row may add and take away again. Their roundings stay inside the tolerance.
+constexpr double kMostCancelled = 500;
+
+}  // namespace
+
+bool Sparse::suits(const Tile<float>& x, int64_t K, bool rectified) {
+  const int rows = std::min(x.rows, 8);  // the first rows speak for the tile
+  return K >= 32 && x.width >= kBlock && x.nonzeros(rows) < (rectified ? 0.7 : 0.45) * rows * x.width;
+}
+
+// False for a component that is too far from zero.
+template <bool Rectified>
+bool Sparse::pack(const Components& c, int64_t k) {
+  const double *mean = c.mean + k * c.D, *std = c.std + k * c.D;
+  float* out = table_ + k / panel_ * width_ * fields_ * panel_ + k % panel_;
+  double start = c.log_weight[k], cancelled = 0;
+  for (int64_t first = 0; first < c.D; first += 64) {
+    const int n = int(std::min<int64_t>(64, c.D - first));
+    float factors[3][64];
+#pragma omp simd reduction(+ : start, cancelled)
+    for (int i = 0; i < n; i++) {
+      const double m = mean[first + i], square = 0.5 / (std[first + i] * std[first + i]), offset = square * m * m;
+      const UnitTerms terms = unit_terms<Rectified>(m, std[first + i]);
+      const double off = !Rectified ? offset : m > 0 ? terms.toll : 0.0, on = m > 0 ? 0.0 : terms.toll;
+      factors[0][i] = float(square), factors[1][i] = float(-2 * square * m), factors[2][i] = float(on + offset - off);
+      start -= terms.base + off;
+      cancelled += !Rectified ? offset : m > 0 ? offset + std::fabs(off) : 0.0;
+    }
+    for (int i = 0; i < n; i++)
+      for (int field = 0; field < 2 + Rectified; field++)
+        out[((first + i) * (2 + Rectified) + field) * panel_] = factors[field][i];
+  }
+  start_[k] = start;
+  return cancelled < kMostCancelled;
+}
+
+Sparse::Sparse(const Components& c) : K_(c.K), width_(round_up(c.D, kInts)), fields_(2 + c.rectified), start_(K_) {
+  const int64_t panels = ceil_div(K_, kPanel);
+  panel_ = int(round_up(ceil_div(K_, panels), kInts));
+  table_ = Buffer<float>(panels * width_ * fields_ * panel_, 0.0f);
+  for (int32_t k = 0; k < K_; k++)
+    if (!(c.rectified ? pack<true>(c, k) : pack<false>(c, k))) far_.push_back(k);
+}
+
+// For each block of one stretch, the values of all rows that are not zero, and where their units' factors are.
+struct Sparse::Lists {
+  static constexpr int kRoom = kBlock * (kTileRows + 1);
+  int64_t first_unit = 0;
+  int blocks = 0, ends[kBlocks][kTileRows + 1] = {};
+  Buffer<int32_t> room{2 * kBlocks * kRoom};
+  int32_t *values = room, *places = room + kBlocks * kRoom;
+
+  void fill(const Tile<float>& x, int64_t first, int32_t unit_bytes) {
+    first_unit = first, blocks = int(std::min<int64_t>(kBlocks, ceil_div(x.width - first, kBlock)));
+    for (int i = 0; i < x.rows; i++)
+      for (int block = 0; block < blocks; block++) {
+        int32_t *value = values + block * kRoom, *place = places + block * kRoom, n = ends[block][i];
+        for (int d = block * kBlock; d < std::min<int64_t>((block + 1) * kBlock, x.width - first); d += kInts) {
+          const Vec<float> some = load(x.row(i) + first + d);
+          compress(place + n, (iota() + d) * unit_bytes, nonzero(some));
+          n += compress(value + n, Ints(some), nonzero(some));
+        }
+        ends[block][i + 1] = n;
+      }
+  }
+};
+
+template <bool Rectified, int Vectors>
+void Sparse::add_panel(const Lists& lists, int rows, int64_t first_component, double* scores) const {
+  constexpr int kWidth = Vectors * kInts;
+  const char* factors = reinterpret_cast<const char*>(table_ + (first_component / kWidth * width_ + lists.first_unit) *
+                                                                   (2 + Rectified) * kWidth);
+  alignas(64) float costs[kTileRows][kWidth], by_component[kWidth][kTileRows];
+  for (int block = 0; block < lists.blocks; block++) {
+    const int32_t *values = lists.values + block * Lists::kRoom, *places = lists.places + block * Lists::kRoom;
+    for (int i = 0, entry = 0; i < rows; i++) {
+      Vec<float> sum[Vectors] = {};
+      for (const int end = lists.ends[block][i + 1]; entry < end; entry++) {
+        const float* unit = reinterpret_cast<const float*>(factors + places[entry]);
+        const Vec<float> x = Vec<float>(splat(values[entry]));
+        PYIG_UNROLL for (int v = 0; v < Vectors; v++) {
+          const Vec<float> slope = load(unit + v * kInts) * x + load(unit + kWidth + v * kInts);
+          sum[v] += Rectified ? slope * x + load(unit + 2 * kWidth + v * kInts) : slope * x;
+        }
+      }
+      PYIG_UNROLL for (int v = 0; v < Vectors; v++)
+          store(costs[i] + v * kInts, block ? sum[v] + load(costs[i] + v * kInts) : sum[v]);
+    }
+  }
+  Tile<float>{costs[0], kWidth, kWidth, rows}.transpose_into(by_component[0], kTileRows);
+  for (int64_t k = first_component; k < std::min(first_component + kWidth, K_); k++) {
+    double *out = scores + k * kScoreStride, start = start_[k];
+    const float* cost = by_component[k - first_component];
+    if (lists.first_unit == 0) std::fill_n(out, rows, start);
+    PYIG_VECTORISE for (int i = 0; i < rows; i++) out[i] -= cost[i];
+  }
+}
+
+void Sparse::score_all(const Exact<float>& exact, const Tile<float>& x, double* scores) const {
+  with_flag(exact.rectified, [&](auto rectified) {
+    if (int64_t(far_.size()) > K_ / 3) return exact.score_all<rectified>(x, scores);
+    Lists lists;
+    for (int64_t first = 0; first < width_; first += kStretch) {
+      lists.fill(x, first, int32_t(fields_ * panel_ * sizeof(float)));
+      with_count<kPanel / kInts>(panel_ / kInts, [&]<int V>() {
+        for (int64_t k = 0; k < K_; k += panel_) add_panel<rectified, V>(lists, x.rows, k, scores);
+      });
+    }
+    if (!far_.empty()) exact.score_some<rectified>(x, far_, scores);
+  });
+}
+
+}  // namespace pyig
