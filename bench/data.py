@@ -104,9 +104,9 @@ def activations(network: str, data: Path) -> list[Layer]:
     return [_split(name, K, torch.from_numpy(np.load(CACHE / f"{name}.npy"))) for name, (_, K) in layers]
 
 
-def synthetic(name: str, D: int, K: int, offset: float | None, seed: int = 0) -> Layer:
+def synthetic(name: str, D: int, K: int, offset: float | None, seed: int = 0, N: int = ROWS) -> Layer:
     """Rows of four times as many clusters as are fitted. With no offset they are signed."""
-    rows = check.draw_mixture(ROWS + HELD_OUT, D, 4 * K, False, 0.7, seed)[0]
+    rows = check.draw_mixture(N + HELD_OUT, D, 4 * K, False, 0.7, seed)[0]
     return _split(name, K, rows if offset is None else (rows + offset).relu_())
 
 

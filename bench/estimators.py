@@ -72,23 +72,31 @@ def _fit_peer(name: str, layer: data.Layer) -> tuple[Time, float]:
 
 def fit(folder: Path | None) -> Iterator[Result]:
     """GaussianMixture.fit on 50,000 rows, start included, with defaults but for a floor of 0.1. Peers run once"""
-    for peer in PEERS.values():
-        peer(torch.randn(200, 2), 2)  # imports are not timed
     for layer in (layer for layer in data.layers(folder) if layer.K <= 64 and layer.name != "layer1"):
-        name, times, scores = f"{layer.name} D={layer.x.shape[1]} K={layer.K}", {}, {}
-        for peer in PEERS if layer.x.shape[1] <= 64 else ["scikit-learn", "torchgmm"]:  # pomegranate takes minutes
-            times[peer], scores[peer] = _fit_peer(peer, layer)
-        goal = scores[min(times, key=lambda peer: times[peer].seconds)]
-        note = ", ".join(f"{who} {s:.2f}" for who, s in {"pyig": _fit(layer).score(layer.held_out), **scores}.items())
-        yield Result(f"{name}, to its own end", race({"pyig": functools.partial(_fit, layer)}, 3) | times, note)
-        enough = (
-            n for n in (1, 2, 3, 5, 8, 12, 16, 20, 25, 32, 40, 60, 100) if _fit(layer, n).score(layer.held_out) >= goal
-        )
-        if passes := next(enough, None):
-            ours = race({"pyig": functools.partial(_fit, layer, passes)}, 3)
-            yield Result(f"{name}, to the fastest peer's held-out score", ours | times, f"{passes} passes")
-        else:
-            print(f"| {name}: pyig never reaches the fastest peer's held-out score | | | | | |")
+        yield from _fit_races(layer, list(PEERS)[: 3 if layer.x.shape[1] <= 64 else 2])  # pomegranate takes minutes
+
+
+def large_fit(_: Path | None) -> Iterator[Result]:
+    """The same on 500,000 drawn rows, against scikit-learn, which is the fastest peer above"""
+    yield from _fit_races(data.synthetic("drawn", *data.SYNTHETIC["small"], N=500_000), ["scikit-learn"])
+
+
+def _fit_races(layer: data.Layer, peers: list[str]) -> Iterator[Result]:
+    name, times, scores = f"{layer.name} D={layer.x.shape[1]} K={layer.K}", {}, {}
+    for peer in peers:
+        PEERS[peer](torch.randn(200, 2), 2)  # imports are not timed
+        times[peer], scores[peer] = _fit_peer(peer, layer)
+    goal = scores[min(times, key=lambda peer: times[peer].seconds)]
+    note = ", ".join(f"{who} {s:.2f}" for who, s in {"pyig": _fit(layer).score(layer.held_out), **scores}.items())
+    yield Result(f"{name}, to its own end", race({"pyig": functools.partial(_fit, layer)}, 3) | times, note)
+    enough = (
+        n for n in (1, 2, 3, 5, 8, 12, 16, 20, 25, 32, 40, 60, 100) if _fit(layer, n).score(layer.held_out) >= goal
+    )
+    if passes := next(enough, None):
+        ours = race({"pyig": functools.partial(_fit, layer, passes)}, 3)
+        yield Result(f"{name}, to the fastest peer's held-out score", ours | times, f"{passes} passes")
+    else:
+        print(f"| {name}: pyig never reaches the fastest peer's held-out score | | | | | |")
 
 
 def calls(_: Path | None) -> Iterator[Result]:
