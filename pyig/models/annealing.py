@@ -20,7 +20,7 @@ _ANCHOR = 4  # rows
 
 @dataclass(frozen=True)
 class Annealing:
-    """Each batch is every n-th row of all the ranks' rows together. `sizes` are their numbers of rows."""
+    """Each batch is every n-th row of all the ranks' rows together. `sizes` count those that have weight."""
 
     rule: Rule
     rows: Rows
@@ -35,10 +35,12 @@ class Annealing:
         stride = sum(self.sizes) / least
         if stride < _FEWEST_BATCHES:
             return None
+        lengths, seeds = zip(*self.ranks.gather((self.rows.size, self.rng.integers(2**63))), strict=True)
+        rng, offset = np.random.default_rng(seeds[0]), sum(lengths[: self.ranks.rank])
         anchor, before, passes = self._anchor(evidence), chain, 0.0
         while passes < _PASSES:
             n = prime_from(round(stride))
-            first = (int(self.rng.integers(n)) - sum(self.sizes[: self.ranks.rank])) % n
+            first = (int(rng.integers(n)) - offset) % n
             start = self.rule.ahead(before, chain, _MOMENTUM)
             seen = expect(start, self.rows.batches(start.batch_rows(), first, n), self.rows, self.ranks)
             before, (chain, _) = chain, self.rule.maximize(seen + anchor, start)

@@ -79,6 +79,8 @@ class Estimator(Fitted):
         """
         warm = self.warm_start and self.__sklearn_is_fitted__()
         rows, ranks, sizes, rng = self._prepare(X, sample_weight, warm)
+        if warm and not sum(sizes):
+            raise ValueError("X has no rows with weight.")
         best = None
         for _ in range(1 if warm else self.n_init):
             fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)

@@ -47,7 +47,8 @@ def _seed(x: Tensor, chances: np.ndarray, K: int, rng: np.random.Generator) -> t
     Candidates are drawn and scored for several centres at once, which is many times faster than one pass over the
     rows for each. One that lies close to a better one is passed over, which keeps two centres out of one cluster.
     """
-    radius, weight = spread(x), (chances / chances.sum()).astype(np.float32)
+    # Scores are good to a thousandth of a nat, so a small radius tells near rows apart.
+    radius, weight = spread(x) / 32, (chances / chances.sum()).astype(np.float32)
 
     def distances_to(rows: np.ndarray) -> np.ndarray:
         return np.abs(spheres(_rows_of(x, rows).double(), radius).log_prob(x, torch.float32).cpu().numpy())

@@ -84,7 +84,7 @@ class Rows:
         self.widths = [x.shape[1] for x in first]
         self.home = first[0].device if isinstance(first[0], Tensor) else None  # None for NumPy
         self.device = torch.empty(0, device=device).device if device else self.home or torch.device("cpu")
-        self._size = None if self.streamed else len(first[0])
+        self.size = None if self.streamed else len(first[0])  # whatever their weights
         self._weight = None if sample_weight is None else self._checked_weight(sample_weight)
 
     def _name(self, layer: int) -> str:
@@ -101,13 +101,13 @@ class Rows:
         return matrices
 
     def _checked_weight(self, sample_weight: Any) -> Tensor:
-        if self._size is None:
+        if self.size is None:
             raise ValueError("sample_weight needs X as an array. With batches, pass it to partial_fit.")
         if not isinstance(sample_weight, Tensor):
             sample_weight = torch.from_numpy(np.array(sample_weight, dtype=np.float64))
         weight = sample_weight.detach().to("cpu", torch.float64)
-        weight = weight.expand(self._size) if weight.ndim == 0 else weight
-        checks.check_shape("sample_weight", weight, (self._size,))
+        weight = weight.expand(self.size) if weight.ndim == 0 else weight
+        checks.check_shape("sample_weight", weight, (self.size,))
         checks.check_weights("sample_weight", weight)
         return weight
 
@@ -133,10 +133,10 @@ class Rows:
 
     def mixed_batches(self, size: int, rng: np.random.Generator) -> Iterator[Batch]:
         """A stream's own batches, or batches that each draw evenly on the whole of an array."""
-        if self._size is None:
+        if self.size is None:
             yield from (self._cut(block, slice(None)) for block in self._blocks() if len(block[0]))
             return
-        n = prime_from(self._size // size)
+        n = prime_from(self.size // size)
         for first in rng.permutation(n):
             yield self._cut(self._data, slice(first, None, n))
 

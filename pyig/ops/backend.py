@@ -40,7 +40,7 @@ def backends() -> list[str]:
 
 
 @cache
-def cpu_kernels(name: str | None) -> ModuleType:
+def _cpu_kernels(name: str | None) -> ModuleType:
     if name is not None and name not in backends() and not (name == EMULATED and is_built(name)):
         raise ValueError(f"This machine has no CPU back end {name!r}. Choose from {', '.join(backends())}.")
     return import_module(f"pyig.ops._{name or backends()[0]}")
@@ -49,7 +49,7 @@ def cpu_kernels(name: str | None) -> ModuleType:
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's ops on CPU tensors through one of `backends()`."""
-    cpu_kernels(name)
+    _cpu_kernels(name)
     token = _chosen.set(name)
     try:
         yield
@@ -105,7 +105,12 @@ def backend_for(device: torch.device) -> Backend:
         stream, empty = torch.cuda.current_stream(device), partial(torch.empty, dtype=torch.uint8, device=device)
         return Backend(import_module("pyig.ops._cuda"), (0, stream.device_index, stream.cuda_stream, empty))
     name = _chosen.get()
-    return Backend(cpu_kernels(name), _EMULATED_CONTEXT if name == EMULATED else (torch.get_num_threads(), 0, 0, None))
+    return Backend(_cpu_kernels(name), _EMULATED_CONTEXT if name == EMULATED else (torch.get_num_threads(), 0, 0, None))
+
+
+def host_kernels() -> ModuleType:
+    """The CPU back end, for work that stays on the host whatever the device."""
+    return _cpu_kernels(None if _chosen.get() == EMULATED else _chosen.get())
 
 
 def matrix(tensor: Tensor) -> tuple[int, ...]:

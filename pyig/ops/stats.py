@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, cpu_kernels, doubles
+from pyig.ops.backend import backend_for, doubles, host_kernels
 from pyig.ops.library import register
 
 
@@ -117,5 +117,5 @@ def join_clusters(stats: Stats, neighbours: Tensor, joins: int, least_variance: 
     count, moments, neighbours = stats.count.to("cpu", copy=True), stats.moments.to("cpu", copy=True), neighbours.cpu()
     kept = torch.empty_like(count, dtype=torch.bool)
     links = neighbours.data_ptr(), neighbours.shape[1]
-    cpu_kernels(None).join_clusters(describe(count, moments), *links, least_variance, joins, kept.data_ptr())
+    host_kernels().join_clusters(describe(count, moments), *links, least_variance, joins, kept.data_ptr())
     return moments[2, kept]

@@ -103,6 +103,7 @@ def test_bad_data_is_located_and_the_model_kept(method, make, message):
     [
         (lambda: GaussianMixture(9).fit(X[:5]), ValueError, "5 sample.*fewer than n_components=9"),
         (lambda: GaussianMixture().fit(X).predict(X[:, :2]), ValueError, "has 2 features.*expecting 6"),
+        (lambda: GaussianMixture(warm_start=True).fit(X).fit(X, sample_weight=0), ValueError, "no rows with weight"),
         (lambda: GaussianMixture().predict(X), NotFittedError, "Call fit"),
         (lambda: GaussianMixture().fit(iter([X])), TypeError, "only once"),
         (lambda: GaussianMixture(update="fast").fit(X), ValueError, "update must be 'exact' or 'paper'"),
@@ -202,10 +203,12 @@ for make, split in (
         for name in ("weights_", "means_", "stds_", "history_"):
             torch.testing.assert_close(getattr(together, name), getattr(alone, name), atol=1e-4, rtol=0)
 many = pyig.check.draw_mixture(100_000, 64, 200, False, 0.4)[0].double()  # enough for annealing
-annealed = pyig.GaussianMixture(16, distributed=True, random_state=0).fit(many.tensor_split([30_001])[rank])
+weight = (torch.arange(len(many)) % 1000 > 0).double()
+own, own_weight = (t.tensor_split([30_001])[rank] for t in (many, weight))
+annealed = pyig.GaussianMixture(16, distributed=True, random_state=0).fit(own, sample_weight=own_weight)
 gains = torch.tensor(annealed.history_).diff()
 assert (gains[1:] > 3 * gains[:-1]).any()  # the leap
-torch.testing.assert_close(annealed.history_, annealed.set_params(distributed=False).fit(many).history_)
+torch.testing.assert_close(annealed.history_, pyig.GaussianMixture(16, random_state=0).fit(many, None, weight).history_)
 online = pyig.RectifiedMixture(6, algorithm="online", distributed=True, **settings).fit(shard)
 assert abs(online.score(x) - pyig.RectifiedMixture(6, **settings).fit(x).score(x)) < 0.05
 shard[3, 2] = torch.nan if rank else 0
