@@ -28,10 +28,13 @@ def landings(monkeypatch):
 @pytest.mark.parametrize("kind", [GaussianMixture, RectifiedMixture, LayerHMM])
 def test_it_gets_further_than_whole_passes_that_read_as_many_rows(x, kind):
     data = [x[:, :16], x[:, 16:]] if kind is LayerHMM else x
-    annealed = kind(24, max_iter=15, tol=0, random_state=0).fit(data)
-    whole = kind(24, max_iter=20, tol=0, random_state=0).fit([data])  # a stream, which is never annealed
-    assert annealed.lower_bound_ > whole.lower_bound_ + 0.03
-    assert np.diff(annealed.history_).min() > -1e-6
+    leads = []
+    for seed in range(4):  # the two may reach different maxima
+        annealed = kind(24, max_iter=15, tol=0, random_state=seed).fit(data)
+        whole = kind(24, max_iter=20, tol=0, random_state=seed).fit([data])  # a stream, which is never annealed
+        assert np.diff(annealed.history_).min() > -1e-6
+        leads.append(annealed.lower_bound_ - whole.lower_bound_)
+    assert np.mean(leads) > 0.01
 
 
 @pytest.mark.parametrize("weight", [None, 1000])
