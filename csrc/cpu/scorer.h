@@ -43,10 +43,10 @@ struct Tables {
   }
 };
 
-// exp(x) for x <= 0, to T's precision, and 0 for a posterior that is not live.
-template <class T>
-PYIG_INLINE T live_exp(T x) {
-  return x < -T(kLiveMargin) ? 0 : exponential(x);
+// exp(x) for x <= 0, to its own precision, and 0 for a posterior that is not live.
+PYIG_INLINE double live_exp(double x) { return x < -kLiveMargin ? 0 : exponential(x); }
+PYIG_INLINE float live_exp(float x) {  // a mask, since GCC carries a choice on into all that follows
+  return bits_as<float>(bits_as<uint32_t>(short_exponential<uint32_t>(x)) & -uint32_t(x >= -float(kLiveMargin)));
 }
 
 template <class T>

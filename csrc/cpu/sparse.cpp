@@ -12,7 +12,7 @@ constexpr double kMostCancelled = 500;
 
 bool Sparse::suits(const Tile<float>& x, int64_t K, bool rectified) {
   const int rows = std::min(x.rows, 8);  // the first rows speak for the tile
-  return K >= 32 && x.width >= kBlock && x.nonzeros(rows) < (rectified ? 0.7 : 0.45) * rows * x.width;
+  return K >= 32 && x.width >= kBlock && x.nonzeros(rows) < (rectified ? 0.7 : 0.55) * rows * x.width;
 }
 
 // False for a component that is too far from zero.
