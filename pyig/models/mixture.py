@@ -20,6 +20,7 @@ class Mixture(Estimator):
     ----------
     n_components : the number of components, K.
     max_iter, tol : EM stops after `max_iter` passes, or once the objective per row moves by less than `tol`.
+        On many rows, a slow fit also makes five passes' worth of quick steps on batches, which are not counted.
     n_init : fit this many times from different starts, and keep the best.
     update : "exact" solves each M-step; "paper" fills in the zeros with their expectations, and takes more passes.
     prior : the strength, in rows, of the prior that keeps dead and constant units finite. 0 turns it off.
