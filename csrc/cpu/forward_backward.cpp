@@ -232,7 +232,7 @@ struct Smoothers {
 
 bool forward_backward(const Context& context, const Chain& chain, const double* row_weight, double* log_likelihood,
                       const std::vector<Matrix>& posteriors, const std::vector<double*>& pair_counts) {
-  const bool narrow = std::ranges::all_of(chain.log_emissions, fits_float, &Matrix::dtype);
+  const bool narrow = std::ranges::all_of(chain.log_emissions, [](const Matrix& m) { return fits_float(m.dtype); });
   for (const Matrix& out : posteriors) will_fill(out);
   std::vector<Smoothers> threads(context.threads);
   const bool ok = each_part(context, chain, [&](Part part) {
