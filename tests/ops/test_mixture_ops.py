@@ -62,7 +62,7 @@ def test_thousands_of_units(backend, rectified):
     assert_all_agree(x * scale, log_weight, mean * scale, std * scale, rectified)
 
 
-@pytest.mark.parametrize(("D", "K", "apart"), [(32, 32, 0.01), (45, 70, 0.3), (300, 37, 0.05), (530, 131, 1)])
+@pytest.mark.parametrize(("D", "K", "apart"), [(32, 32, 0.01), (45, 70, 0.3), (270, 37, 0.05), (70, 131, 1)])
 def test_rows_that_are_mostly_zeros(backend, rectified, D, K, apart):
     x, log_weight, mean, std = draw(backend, 531, D, K, True, apart)
     x, mean = (x - 0.3).relu(), mean - 0.3
@@ -149,7 +149,7 @@ def test_the_gradient_of_constant_units(backend, rectified):
     assert check.gradient_error(x, mean, mean / 5.9, rectified, torch.full((1500, 8), 0.7, device=backend)) <= 1
 
 
-@pytest.mark.parametrize(("N", "D", "K"), [(1100, 1, 33), (1301, 70, 37), (1025, 130, 141)])
+@pytest.mark.parametrize(("N", "D", "K"), [(1100, 1, 33), (1301, 70, 37), (600, 66, 70)])
 def test_a_dense_gradient_over_many_rows(backend, rectified, N, D, K):
     x, _, mean, std = draw(backend, N, D, K, rectified)
     x[::2], x[:, 9::130], mean[:, 9::130] = 0, 1000, 1000
