@@ -93,8 +93,10 @@ PYIG_INLINE Vec<float> smaller(Vec<float> a, Vec<float> b) { return _mm256_min_p
 PYIG_INLINE Vec<float> exponential(Vec<float> x) { return short_exponential<Vec<uint32_t>>(larger(x, splat(-80.0f))); }
 
 PYIG_INLINE Vec<double> exponential(Vec<double> x) {
-  PYIG_VECTORISE for (int i = 0; i < kLanes<double>; i++) x[i] = exponential(x[i]);
-  return x;
+  double each[kLanes<double>];
+  store(each, x);
+  PYIG_VECTORISE for (int i = 0; i < kLanes<double>; i++) each[i] = exponential(each[i]);
+  return load(each);
 }
 
 // Folds the lanes of v into one value, half onto half.
