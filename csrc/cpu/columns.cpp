@@ -140,8 +140,7 @@ class Columns::Summer {
 };
 
 Columns::Columns(const Components& c) : c_(c), begins_{0} {
-  const int64_t vectors = ceil_div(c.K, kInts);
-  panels_ = ceil_div(vectors, kPanelVectors), panel_ = int(ceil_div(vectors, panels_) * kInts);
+  std::tie(panels_, panel_) = panels_of(c.K, kPanelVectors);
   for (int64_t first = 0; first < panels_ * panel_; first += panel_)
     for (int64_t d = 0; d < c.D; d++, begins_.push_back(far_.size()))
       for (int64_t k = first; k < std::min(first + panel_, c.K); k++)

@@ -2,8 +2,8 @@
 #include <numeric>
 #include <queue>
 
+#include "common/ops.h"
 #include "common/update.h"
-#include "cpu/parallel.h"
 #include "cpu/simd.h"
 
 namespace pyig {

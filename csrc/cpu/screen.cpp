@@ -103,8 +103,8 @@ Screen::Screen(const Context& context, const Components& c, const Exact<T>& exac
       inverse_reach_(width_, 0.0f),
       steps_(width_, 0.0f),
       common_toll_(width_, 0.0f) {
-  const int64_t vectors = ceil_div(K_, kInts), panels = ceil_div(vectors, kPanelVectors);
-  panel_ = int(ceil_div(vectors, panels) * kInts);
+  int64_t panels;
+  std::tie(panels, panel_) = panels_of(K_, kPanelVectors);
   padded_ = panels * panel_;
   choose_scales(c);
 

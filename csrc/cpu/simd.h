@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -51,6 +52,12 @@ constexpr int kInts = kLanes<int32_t>;
 
 constexpr int64_t ceil_div(int64_t n, int64_t step) { return (n + step - 1) / step; }
 constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
+
+// K components in equal panels, each a whole number of vectors and at most `most_vectors`. Gives (count, width).
+constexpr std::pair<int64_t, int> panels_of(int64_t K, int most_vectors) {
+  const int64_t vectors = ceil_div(K, kInts), count = ceil_div(vectors, most_vectors);
+  return {count, int(ceil_div(vectors, count) * kInts)};
+}
 
 template <class T>
 PYIG_INLINE Vec<T> load(const T* p) {

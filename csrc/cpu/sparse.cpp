@@ -4,7 +4,7 @@ namespace pyig {
 namespace {
 
 // A panel's factors for a block of units stay in L1 while all rows pass. Sums leave float32 after a stretch of units.
-constexpr int kPanel = std::min(64, 8 * kInts), kBlock = 32, kBlocks = 8, kStretch = kBlock * kBlocks;
+constexpr int kPanelVectors = std::min(64 / kInts, 8), kBlock = 32, kBlocks = 8, kStretch = kBlock * kBlocks;
 // Nats that a component's typical row may add and take away again. Their roundings stay inside the tolerance.
 constexpr double kMostCancelled = 500;
 
@@ -42,8 +42,8 @@ bool Sparse::pack(const Components& c, int64_t k) {
 }
 
 Sparse::Sparse(const Components& c) : K_(c.K), width_(round_up(c.D, kInts)), fields_(2 + c.rectified), start_(K_) {
-  const int64_t panels = ceil_div(K_, kPanel);
-  panel_ = int(round_up(ceil_div(K_, panels), kInts));
+  int64_t panels;
+  std::tie(panels, panel_) = panels_of(K_, kPanelVectors);
   table_ = Buffer<float>(panels * width_ * fields_ * panel_, 0.0f);
   for (int32_t k = 0; k < K_; k++)
     if (!(c.rectified ? pack<true>(c, k) : pack<false>(c, k))) far_.push_back(k);
@@ -109,7 +109,7 @@ void Sparse::score_all(const Exact<float>& exact, const Tile<float>& x, double* 
     Lists lists;
     for (int64_t first = 0; first < width_; first += kStretch) {
       lists.fill(x, first, int32_t(fields_ * panel_ * sizeof(float)));
-      with_count<kPanel / kInts>(panel_ / kInts, [&]<int V>() {
+      with_count<kPanelVectors>(panel_ / kInts, [&]<int V>() {
         for (int64_t k = 0; k < K_; k += panel_) add_panel<rectified, V>(lists, x.rows, k, scores);
       });
     }

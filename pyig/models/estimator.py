@@ -177,7 +177,7 @@ class Estimator(Fitted):
         # Who gives the parameters to start from gets EM's own steps, which can be compared with another program's.
         plain = warm or self.update == "paper" or getattr(self, "stds_init", None) is not None
         # Annealing would wander from given means, and a stream cannot skip rows.
-        free = getattr(self, "means_init", None) is None and not any(ranks.gather(rows.streamed))
+        free = getattr(self, "means_init", None) is None and None not in ranks.gather(rows.size)
         leap = Annealing(fit.rule, rows, ranks, sizes, rng) if free else None
         return fit.batch_passes(rows, ranks, self.max_iter, math.inf if plain else max(self.tol, 1e-6), leap)
 

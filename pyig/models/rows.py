@@ -71,20 +71,20 @@ class Rows:
     """
 
     def __init__(self, data: Any, layered: bool, sample_weight: Any = None, device: Any = None) -> None:
-        self._layered, self.streamed = layered, _is_stream(data, layered)
-        if self.streamed and isinstance(data, Iterator):
+        self._layered, self._streamed = layered, _is_stream(data, layered)
+        if self._streamed and isinstance(data, Iterator):
             raise TypeError(
                 "X can be read only once. Pass an array, or a source that starts again for each pass "
                 "(a list or a DataLoader), or call partial_fit on each batch."
             )
-        self._data = data if self.streamed else self._matrices(data)
+        self._data = data if self._streamed else self._matrices(data)
         first = next(self._blocks(), None)
         if first is None:
             raise ValueError("X has no batches.")
         self.widths = [x.shape[1] for x in first]
         self.home = first[0].device if isinstance(first[0], Tensor) else None  # None for NumPy
         self.device = torch.empty(0, device=device).device if device else self.home or torch.device("cpu")
-        self.size = None if self.streamed else len(first[0])  # whatever their weights
+        self.size = None if self._streamed else len(first[0])  # rows of any weight; None for a stream
         self._weight = None if sample_weight is None else self._checked_weight(sample_weight)
 
     def _name(self, layer: int) -> str:
@@ -93,7 +93,7 @@ class Rows:
     def _matrices(self, data: Any) -> list[Array]:
         if self._layered and not (isinstance(data, list | tuple) and data):
             raise TypeError(f"X must be a list with one (N, D) matrix for each layer, not {type(data).__name__}.")
-        if self.streamed and not self._layered and isinstance(data, list | tuple) and np.ndim(data[0]) == 2:
+        if self._streamed and not self._layered and isinstance(data, list | tuple) and np.ndim(data[0]) == 2:
             data = data[0]
         matrices = [as_matrix(x, self._name(i)) for i, x in enumerate(data if self._layered else [data])]
         if len({len(x) for x in matrices}) > 1:
@@ -112,7 +112,7 @@ class Rows:
         return weight
 
     def _blocks(self) -> Iterator[list[Array]]:
-        if not self.streamed:
+        if not self._streamed:
             yield self._data
             return
         for index, block in enumerate(map(self._matrices, self._data)):
