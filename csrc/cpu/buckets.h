@@ -1,72 +1,10 @@
-// Weighted sums over rows. A group of rows is summed in registers, in T and about a centre, and only that
-// block's result touches the float64 totals.
-//
-// Posteriors are mostly sparse, so rows wait in a bucket per component. Where clusters overlap, rows wait in one
-// queue with all their weights, and several components share each load, as in a matrix product.
+// Rows that wait to be summed. Posteriors are mostly sparse, so they wait in a bucket per component. Where clusters
+// overlap, they wait in one queue with all their weights.
 #pragma once
 
-#include "common/update.h"
-#include "cpu/rows.h"
+#include "cpu/groups.h"
 
 namespace pyig {
-
-// One component's sums for a block of units.
-template <class T, int Units>
-struct Block {
-  T centre[Units], zeros[Units], positives[Units], first[Units], second[Units];
-
-  template <bool Rectified>
-  PYIG_INLINE Sums at(int i, double weight) const {
-    return {Rectified ? zeros[i] : 0.0, Rectified ? positives[i] : weight, first[i], second[i]};
-  }
-};
-
-// `size` rows, seen through components k to k + C and through n <= V vectors' worth of units from `unit` on.
-template <class T, bool Rectified, int C, int V, class Row>
-struct Group {
-  static constexpr int kComponents = C, W = kLanes<T>;
-  static constexpr bool kRectified = Rectified;
-  using Blocks = std::array<Block<T, V * W>, C>;
-
-  int64_t k, unit;
-  int n, size;
-  Row row;           // from i to that row's first unit
-  const T* weights;  // [c * stride + i]
-  int64_t stride;
-  const double* totals;  // of each component's weights
-
-  // Starts to fetch what the next group will use of a (K, D) table.
-  void prefetch_next(const double* table, int64_t D) const {
-    for (int c = 0; c < C; c++) prefetch<false>(table + (k + c) * D + unit + (C > 1 ? C * D : n), V * W);
-  }
-
-  // Sums about each block's centre. With Shared the centres must be equal, which halves the work for many components.
-  template <bool Shared = false>
-  void sum(Blocks& blocks) const {
-    Vec<T> centre[C * V], zeros[C * V] = {}, positives[C * V] = {}, first[C * V] = {}, second[C * V] = {};
-    PYIG_UNROLL for (int j = 0; j < C * V; j++) centre[j] = load(blocks[j / V].centre + j % V * W);
-    for (int i = 0; i < size; i++) {
-      const T* values = row(i);
-      PYIG_UNROLL for (int j = 0; j < C * V; j++) {
-        const Vec<T> x = load(values + j % V * W), weight = splat(weights[j / V * stride + i]);
-        Vec<T> u = x - centre[Shared ? j % V : j];
-        if constexpr (Rectified) {
-          u = x > 0 ? u : Vec<T>{};
-          zeros[j] = x > 0 ? zeros[j] : zeros[j] + weight;  // not a difference: it must be 0 if no zero is seen
-          positives[j] = x > 0 ? positives[j] + weight : positives[j];
-        }
-        first[j] += weight * u;
-        second[j] += Shared && C > 1 ? weight * (u * u) : weight * u * u;
-      }
-    }
-    PYIG_UNROLL for (int j = 0; j < C * V; j++) {
-      auto& block = blocks[j / V];
-      const int at = j % V * W;
-      if constexpr (Rectified) store(block.zeros + at, zeros[j]), store(block.positives + at, positives[j]);
-      store(block.first + at, first[j]), store(block.second + at, second[j]);
-    }
-  }
-};
 
 // Whether so many live pairs are summed faster as a matrix, in cycles per pair.
 inline bool crowded(int64_t pairs, int64_t rows, int64_t K, int64_t vectors) {
@@ -84,23 +22,36 @@ class Buckets {
         D_(x.cols),
         rectified_(rectified),
         reader_(x, std::max<int64_t>({kQueue, 8 * K, kWindowBytes / (round_up(x.cols, kInts) * int(sizeof(T)))})),
-        rows_(K * kStride),
-        weights_(K * kStride),
-        sizes_(K, 0),
-        drain_(drain) {}
+        waiting_(K * kStride),
+        ends_(K),
+        drain_(drain) {
+    for (int64_t k = 0; k < K; k++) ends_[k] = bucket(k);
+  }
 
+  // The next tile, which must follow the last one.
   Tile<T> read(int64_t begin, int rows) {
     if (reader_.would_wrap(rows)) drain_all();
-    return reader_.read(begin, rows);
+    drain_buckets(kFull);
+    const Tile<T> tile = reader_.read(begin, rows);
+    if (!window_.rows) window_ = {tile.data, tile.stride, tile.width, 0};
+    newest_ = std::exchange(window_.rows, window_.rows + rows);
+    return tile;
   }
 
-  // Keeps the row if `keep`, without a branch on it.
-  PYIG_INLINE void add(int64_t k, const T* row, T weight, bool keep = true) {
-    rows_[k * kStride + sizes_[k]] = row, weights_[k * kStride + sizes_[k]] = weight;
-    if ((sizes_[k] += keep) == kCapacity) drain_bucket(k);
+  // Adds n pairs of the last tile's rows and components, but for those without weight.
+  template <class Weight>
+  void add(int64_t n, const int32_t* row, const int32_t* component, Weight weight_of) {
+    Waiting<T>** ends = ends_;
+    const int32_t first = newest_;
+    for (int64_t p = 0; p < n; p++) {
+      const T weight = weight_of(p);
+      Waiting<T>* end = ends[component[p]];
+      ends[component[p]] = end + (weight != 0);
+      *end = {first + row[p], weight};
+    }
   }
 
-  // Queues a tile for every component. The caller writes its weights to [k * kQueueStride + row].
+  // Queues the last tile for every component. The caller writes its weights to [k * kQueueStride + row].
   T* enqueue(const Tile<T>& x) {
     if (queued_ + kTileRows > kQueue) drain_queue();
     if (!queue_weights_) queue_weights_ = Buffer<T>(round_up(K_, kInts) * kQueueStride);
@@ -108,71 +59,74 @@ class Buckets {
     return queue_weights_ + std::exchange(queued_, queued_ + x.rows);
   }
 
-  // Adds each row of x to every component where its weight is not zero.
+  // Adds each row of the last tile to every component where its weight is not zero.
   void add_all(const Tile<T>& x, const Tile<T>& weights) {
     if (crowded(weights.nonzeros(x.rows), x.rows, K_, x.width / W))
       return weights.transpose_into(enqueue(x), kQueueStride);
     for (int i = 0; i < x.rows; i++)
-      for (int64_t k = 0; k < weights.width; k += W)
-        for (unsigned live = nonzero(load(weights.row(i) + k)); live; live &= live - 1)
-          add(k + __builtin_ctz(live), x.row(i), weights.row(i)[k + __builtin_ctz(live)]);
+      for (int64_t first = 0; first < weights.width; first += W)
+        for (unsigned live = nonzero(load(weights.row(i) + first)); live; live &= live - 1) {
+          const int64_t k = first + __builtin_ctz(live);
+          *ends_[k]++ = {newest_ + i, weights.row(i)[k]};
+        }
   }
 
   void drain_all() {
     if (queued_) drain_queue();
-    for (int64_t k = 0; k < K_; k++)
-      if (sizes_[k]) drain_bucket(k);
+    drain_buckets(1);
+    window_.rows = 0;
   }
 
  private:
   // Waiting rows should still be in a near cache when they are summed, unless that leaves each bucket too few.
   static constexpr int64_t kWindowBytes = 1 << 20;
-  static constexpr int W = kLanes<T>, kCapacity = 128, kAhead = 16;
-  static constexpr int kStride = kCapacity + kAhead;  // not a power of two, which would crowd one cache set
+  static constexpr int W = kLanes<T>, kFull = 128, kPadding = Scattered<T, true>::kPadding;
+  static constexpr int kStride = kFull + kTileRows + kPadding;
   int64_t K_, D_;
   bool rectified_;
   Reader<T> reader_;
-  Buffer<const T*> rows_;
-  Buffer<T> weights_, queue_weights_;
-  Buffer<int> sizes_;
+  Tile<T> window_{};    // all rows since the buckets were last emptied
+  int32_t newest_ = 0;  // where the last tile begins in it
+  Buffer<Waiting<T>> waiting_;
+  Buffer<Waiting<T>*> ends_;
+  Buffer<T> queue_weights_;
   const T* queue_[kQueue];
   int queued_ = 0;
   Drain drain_;
 
-  static double total(const T* weights, int n) {
+  Waiting<T>* bucket(int64_t k) const { return waiting_ + k * kStride; }
+
+  template <class Weight>
+  static double total(int n, Weight weight_of) {
     double sum = 0;
 #pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < n; i++) sum += weights[i];
+    for (int i = 0; i < n; i++) sum += weight_of(i);
     return sum;
   }
 
-  __attribute__((noinline)) void drain_bucket(int64_t k) {
-    constexpr int kMost = kRegisters / 8;
-    const int size = std::exchange(sizes_[k], 0);
-    const T **rows = rows_ + k * kStride, *weights = weights_ + k * kStride;
-    // The rows lie scattered in a far cache. Each fetches one a few places on, and the last ones the next units.
-    const int ahead = std::min(size, kAhead);
-    for (int i = 0; i < ahead; i++) prefetch(rows[i], kMost * W), rows[size + i] = rows[i] + kMost * W;
-    const double weight = total(weights, size);
-    with_flag(rectified_, [&](auto rectified) {
-      for (int64_t unit = 0; unit < D_; unit += kMost * W) {
-        const int n = int(std::min<int64_t>(kMost * W, D_ - unit));
-        const auto row = [=](int i) { return prefetch(rows[i + ahead] + unit, kMost * W), rows[i] + unit; };
-        with_count<kMost>(ceil_div(n, W), [&]<int V>() {
-          drain_(Group<T, rectified, 1, V, decltype(row)>{k, unit, n, size, row, weights, 0, &weight});
-        });
-      }
-    });
+  __attribute__((noinline)) void drain_buckets(int least) {
+    for (int64_t k = 0; k < K_; k++) {
+      const Waiting<T>* rows = bucket(k);
+      const int size = int(ends_[k] - rows);
+      if (size < least) continue;
+      std::fill_n(std::exchange(ends_[k], bucket(k)), kPadding, Waiting<T>{rows[size - 1].row, 0});
+      const double weight = total(size, [=](int i) { return rows[i].weight; });
+      with_flag(rectified_, [&](auto rectified) {
+        using Group = Scattered<T, rectified>;
+        for (int64_t unit = 0; unit < D_; unit += Group::kUnits)
+          drain_(Group{{k, unit, int(std::min<int64_t>(Group::kUnits, D_ - unit)), size, &weight}, rows, window_});
+      });
+    }
   }
 
   __attribute__((noinline)) void drain_queue() {
     const int size = std::exchange(queued_, 0);
     const Buffer<double> totals(K_);
-    for (int64_t k = 0; k < K_; k++) totals[k] = total(queue_weights_ + k * kQueueStride, size);
+    for (int64_t k = 0; k < K_; k++)
+      totals[k] = total(size, [w = queue_weights_ + k * kQueueStride](int i) { return w[i]; });
     with_flag(rectified_, [&](auto rectified) {
       constexpr int kMost = kRegisters / (decltype(rectified)::value ? 8 : 4);
       Vec<T> column[kQueue];  // side by side, so that it stays in L1 while all components pass
-      const auto row = [&](int i) { return reinterpret_cast<const T*>(column + i); };
       for (int64_t unit = 0; unit < D_; unit += W) {
         const int n = int(std::min<int64_t>(W, D_ - unit));
         for (int i = 0; i < size; i++) column[i] = load(queue_[i] + unit), prefetch<false>(queue_[i] + unit + W, W);
@@ -180,7 +134,7 @@ class Buckets {
           with_flag(K_ - k >= kMost, [&](auto full) {
             constexpr int C = full ? kMost : 1;
             const T* weights = queue_weights_ + k * kQueueStride;
-            drain_(Group<T, rectified, C, 1, decltype(row)>{k, unit, n, size, row, weights, kQueueStride, totals + k});
+            drain_(Common<T, rectified, C>{{k, unit, n, size, totals + k}, column, weights, kQueueStride});
             k += C;
           });
       }

@@ -14,7 +14,17 @@ namespace pyig {
 // miss the tolerance at a few thousand units.
 constexpr int kUnitsPerSum = 64;
 
+// Nats that a component's typical row may add and take away again. Their roundings stay inside the tolerance.
+constexpr double kMostCancelled = 500;
+
 constexpr int kScoreStride = kTileRows + 8;  // not a power of two, which would crowd one cache set
+
+// How much of a Unit a component needs. Each form serves those before it, and costs more.
+enum Form : uint8_t {
+  kPlain,     // the toll is always for firing, and the means are all in `low`
+  kTwoSided,  // some units nearly always fire, and their tolls would cancel
+  kFar,       // the means lie so many deviations from zero that they must be taken off before scaling
+};
 
 template <class T>
 class Exact {
@@ -31,7 +41,7 @@ class Exact {
         rectified(c.rectified),
         table_(K * kFields * width),
         peak_(K),
-        far_(K),
+        form_(K),
         every_(K) {
     std::iota(every_.begin(), every_.end(), 0);
     valid = parallel(count_parts(context, K, D * 8), K, [&](Part part) {
@@ -45,20 +55,30 @@ class Exact {
   // log_weight - Σ base: a row's score is this, less the costs of its units.
   double peak(int64_t k) const { return peak_[k]; }
 
-  // One unit, or one vector of units, by what `get` makes of a pointer. Without Far, its mean must be 0.
-  template <bool Far = true, class Get>
+  // One unit, or one vector of units, by what `get` makes of a pointer. The component's form must be F or below.
+  template <Form F = kFar, class Get>
   PYIG_INLINE auto unit(int64_t k, int64_t d, Get get) const {
     using V = decltype(get(table_));
     const T* p = table_ + k * kFields * width + d;
     const V scale = get(p), toll = get(p + 2 * width);
-    return Unit<V>{Far ? get(p + 3 * width) : V{}, scale, get(p + width), scale > 0 ? V{} : toll,
-                   scale > 0 ? toll : V{}};
+    const V off = F == kPlain ? V{} : scale > 0 ? toll : V{};
+    return Unit<V>{F == kFar ? get(p + 3 * width) : V{}, scale, get(p + width), toll - off, off};
   }
 
-  // Lanes run over units.
-  template <bool Rectified>
-  PYIG_INLINE double score(const T* x, int64_t k) const {
-    return peak_[k] - (far_[k] ? cost<Rectified, true>(x, k) : cost<Rectified, false>(x, k));
+  // Calls give(p, score) for each p in [begin, end), where pair(p) is a row and a component. Lanes run over units, and
+  // four pairs go side by side, so that none waits for its own sum.
+  template <bool Rectified, class Pair, class Give>
+  PYIG_INLINE void score(int64_t begin, int64_t end, Pair pair, Give give) const {
+    for (int64_t p = begin; p < end; p += 4) {
+      const T* x[4];
+      int64_t k[4];
+      Form form = kPlain;
+      PYIG_UNROLL for (int j = 0; j < 4; j++) std::tie(x[j], k[j]) = pair(std::min(p + j, end - 1)),
+                                                             form = std::max(form, form_[k[j]]);
+      double costs[4] = {};
+      with_form<Rectified>(form, [&](auto F) __attribute__((always_inline)) { add_costs<Rectified, F>(x, k, costs); });
+      PYIG_UNROLL for (int j = 0; j < 4; j++) give(std::min(p + j, end - 1), peak_[k[j]] - costs[j]);
+    }
   }
 
   // Writes scores[k * kScoreStride + row]. Lanes run over rows, so any K and D fill them, and each parameter that
@@ -71,8 +91,10 @@ class Exact {
   template <bool Rectified>
   void score_some(const Tile<T>& x, const std::vector<int32_t>& components, double* scores) const {
     if (x.rows < kLanes<T> / 2) {
-      for (const int64_t k : components)
-        for (int i = 0; i < x.rows; i++) scores[k * kScoreStride + i] = score<Rectified>(x.row(i), k);
+      for (int i = 0; i < x.rows; i++)
+        score<Rectified>(
+            0, components.size(), [&](int64_t p) { return std::pair(x.row(i), int64_t{components[p]}); },
+            [&](int64_t p, double score) { scores[components[p] * kScoreStride + i] = score; });
       return;
     }
     for (int first = 0; first < x.rows; first += kStrip * kLanes<T>)
@@ -85,22 +107,28 @@ class Exact {
   // (K, 4, width): scale, low, toll and mean. Scale and low are negated where the toll is for firing.
   Buffer<T> table_;
   Buffer<double> peak_;
-  // Whether a component's means lie so many deviations from zero that they must be taken off before scaling.
-  // Otherwise they are all in `low`, which saves a load and a subtraction.
-  Buffer<bool> far_;
+  Buffer<Form> form_;
   std::vector<int32_t> every_;
 
-  template <bool Rectified, bool Far>
-  PYIG_INLINE double cost(const T* x, int64_t k) const {
+  template <bool Rectified, class F>
+  static PYIG_INLINE void with_form(Form form, F f) {
+    if (form == kPlain) return f(std::integral_constant<Form, kPlain>{});
+    if constexpr (Rectified)
+      if (form == kTwoSided) return f(std::integral_constant<Form, kTwoSided>{});
+    f(std::integral_constant<Form, kFar>{});
+  }
+
+  template <bool Rectified, Form F>
+  PYIG_INLINE void add_costs(const T* const* x, const int64_t* k, double* costs) const {
     constexpr int W = kLanes<T>, kStep = kUnitsPerSum * W / 4;
-    double total = 0;
     for (int64_t first = 0; first < width; first += kStep) {
-      Vec<T> sum{};
+      Vec<T> sum[4] = {};
       for (int64_t d = first; d < std::min(first + kStep, width); d += W)
-        sum = unit<Far>(k, d, load<T>).template add_cost<Rectified>(sum, load(x + d));
-      total += sum_of(sum);
+        PYIG_UNROLL for (int j = 0; j < 4; j++) sum[j] =
+            unit<F>(k[j], d, load<T>).template add_cost<Rectified>(sum[j], load(x[j] + d));
+      const auto totals = sums_of_four(sum);
+      PYIG_UNROLL for (int j = 0; j < 4; j++) costs[j] += totals[j];
     }
-    return total;
   }
 
   template <bool Rectified>
@@ -109,22 +137,31 @@ class Exact {
     T* out = table_ + k * kFields * w;
     for (int field = 0; field < kFields; field++) std::fill_n(out + field * w + n, w - n, T(0));
     const double *mean = c.mean + k * n, *std = c.std + k * n;
-    double base = 0, faults = 0, extremes = 0, offsets = 0;
-#pragma omp simd reduction(+ : base, faults, extremes, offsets)
+    double base = 0, faults = 0, extremes = 0, offsets = 0, tolls = 0;
+#pragma omp simd reduction(+ : base, faults, extremes, offsets, tolls)
     for (int64_t d = 0; d < n; d++) {
       const UnitTerms terms = unit_terms<Rectified>(mean[d], std[d]);
       const T scale = T((mean[d] > 0 ? kSqrtHalf : -kSqrtHalf) / std[d]);
       const double offset = mean[d] * scale;
       out[d] = scale, out[w + d] = T(offset), out[2 * w + d] = T(terms.toll), out[3 * w + d] = 0;
       offsets += offset * offset;
+      tolls += mean[d] > 0 ? std::fabs(terms.toll) : 0.0;
       base += terms.base;
       faults += unit_in_range<T>(mean[d], std[d]) ? 0.0 : 1.0;
       extremes += ((std::fabs(mean[d]) < 1e20) & (std[d] < 1e20) & (std[d] > 1e-20)) ? 0.0 : 1.0;
     }
     if (extremes > 0) moderate = false;
     // Below this, rounding the offsets moves a typical row's score by under 1.5e-4 nats, and mostly by far less.
-    far_[k] = !(offsets < std::min(1e7 / n, 4e4));
-    if (far_[k]) PYIG_VECTORISE for (int64_t d = 0; d < n; d++) {
+    form_[k] = !(offsets < std::min(1e7 / n, 4e4)) ? kFar : tolls < kMostCancelled ? kPlain : kTwoSided;
+    if (Rectified && form_[k] == kPlain) {
+#pragma omp simd reduction(+ : base)
+      for (int64_t d = 0; d < n; d++) {
+        const T sign = out[d] > 0 ? -1 : 1;
+        base += out[d] > 0 ? out[2 * w + d] : 0;
+        out[d] *= sign, out[w + d] *= sign, out[2 * w + d] *= sign;
+      }
+    }
+    if (form_[k] == kFar) PYIG_VECTORISE for (int64_t d = 0; d < n; d++) {
         out[3 * w + d] = T(mean[d]), out[w + d] = T((mean[d] - double(T(mean[d]))) * out[d]);
       }
     peak_[k] = c.log_weight[k] - base;
@@ -140,18 +177,19 @@ class Exact {
       const Tile<T> strip{x.row(first_row) + first, x.stride, n, std::min(Vectors * W, x.rows - first_row)};
       strip.transpose_into(reinterpret_cast<T*>(columns), Vectors * W);
       for (const int64_t k : components) {
-        for (int field = 0; field < kFields - !far_[k]; field++)
+        for (int field = 0; field < kFields - (form_[k] != kFar); field++)
           prefetch(table_ + ((k + 2) * kFields + field) * width + first, n);
         Vec<T> sum[Vectors] = {};
-        T on[kUnitsPerSum], off[kUnitsPerSum];  // chosen ahead, or the choice becomes a branch that is never foreseen
-        for (int d = 0; Rectified && d < n; d += W) {
-          const auto u = unit(k, first + d, load<T>);
-          store(on + d, u.on), store(off + d, u.off);
-        }
-        with_flag(far_[k], [&](auto far) __attribute__((always_inline)) {
+        with_form<Rectified>(form_[k], [&](auto F) __attribute__((always_inline)) {
+          constexpr bool kChosen = Rectified && F != kPlain;
+          T on[kUnitsPerSum], off[kUnitsPerSum];  // chosen ahead, or the choice becomes a branch that is never foreseen
+          for (int d = 0; kChosen && d < n; d += W) {
+            const auto u = unit(k, first + d, load<T>);
+            store(on + d, u.on), store(off + d, u.off);
+          }
           for (int d = 0; d < n; d++) {
-            auto u = unit<far>(k, first + d, [](const T* p) { return splat(*p); });
-            if constexpr (Rectified) u.on = splat(on[d]), u.off = splat(off[d]);
+            auto u = unit<F>(k, first + d, [](const T* p) { return splat(*p); });
+            if constexpr (kChosen) u.on = splat(on[d]), u.off = splat(off[d]);
             PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] =
                 u.template add_cost<Rectified>(sum[v], columns[d][v]);
           }

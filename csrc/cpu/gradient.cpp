@@ -22,7 +22,7 @@ void absorb(const Components& mixture, double* sums, const Group& group) {
     }
   };
   auto& centre = blocks[0].centre;
-  std::ranges::fill(centre, 0);
+  std::fill_n(centre, Group::kUnits, 0);
   std::copy_n(mixture.mean + first, group.n, centre);
   each([&](int i, double mean, double std) {
     const bool agrees = (std::fabs(mean - centre[i]) <= std) & ((mean > 0) | !Group::kRectified);
@@ -33,10 +33,10 @@ void absorb(const Components& mixture, double* sums, const Group& group) {
     far += (std::fabs(mean - centre[i]) > 6 * std) & ((mean > 0) | !Group::kRectified);
   });
   for (int c = Group::kComponents - 1; c >= 0; c--) {
-    if (c) std::ranges::copy(centre, blocks[c].centre);
+    if (c) copy_row(centre, Group::kUnits, blocks[c].centre);
     if (far) std::copy_n(mixture.mean + first + c * mixture.D, group.n, blocks[c].centre);
   }
-  far ? group.sum(blocks) : group.template sum<true>(blocks);
+  far ? group.sum(blocks, 0, group.n) : group.template sum<true>(blocks, 0, group.n);
   for (int c = 0; c < Group::kComponents; c++) {
     double *out = sums + first + c * mixture.D, weight = group.totals[c];
     const double* mean = mixture.mean + first + c * mixture.D;

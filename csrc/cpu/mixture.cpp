@@ -31,6 +31,7 @@ bool score_tiles(const Context& context, Mixture& mixture, const Matrix& x, doub
 template <class T, class Group>
 void absorb(const Stats stats, const Group& group) {
   constexpr bool Rectified = Group::kRectified;
+  constexpr int W = kLanes<T>;
   const int n = group.n;
   for (int field = 0; field < 4; field++) group.prefetch_next(stats.moments + field * stats.K * stats.D, stats.D);
   typename Group::Blocks blocks;
@@ -43,7 +44,7 @@ void absorb(const Stats stats, const Group& group) {
   };
   int apart = 0;  // the first component's centre serves all of them if it lies within two deviations of each
   each([&](auto& block, int64_t at, double) {
-    std::ranges::fill(block.centre, T(0));
+    store(block.centre + (n - 1) / W * W, Vec<T>{});
     PYIG_VECTORISE for (int i = 0; i < n; i++) block.centre[i] = T(stats.get(at + i).mean);
     if constexpr (Group::kComponents > 1) {
       int found = 0;
@@ -55,25 +56,25 @@ void absorb(const Stats stats, const Group& group) {
       apart += found;
     }
   });
-  for (int c = 1; c < Group::kComponents && !apart; c++) std::ranges::copy(blocks[0].centre, blocks[c].centre);
-  apart || Group::kComponents == 1 ? group.sum(blocks) : group.template sum<true>(blocks);
-  // The running mean is a poor centre when it rests on few rows. Then the squares cancel, and the group is
-  // summed again about its own mean.
-  int cancelled = 0;
+  for (int c = 1; c < Group::kComponents && !apart; c++) copy_row(blocks[0].centre, Group::kUnits, blocks[c].centre);
+  apart ? group.sum(blocks, 0, n) : group.template sum<true>(blocks, 0, n);
+  // The running mean is a poor centre when it rests on few rows. Then the squares cancel, and those units are
+  // summed again about their own mean.
+  T cancelled[Group::kUnits];
+  std::fill_n(cancelled, round_up(n, W), T(0));
   each([&](auto& block, int64_t at, double weight) {
-    int found = 0;
-#pragma omp simd reduction(+ : found)
-    for (int i = 0; i < n; i++) {
+    PYIG_VECTORISE for (int i = 0; i < n; i++) {
       const T between = block.first[i] * shift(block, i, weight);
-      found += between > 8 * (block.second[i] - between + T(stats.get(at + i).scatter));
+      cancelled[i] += between > 8 * (block.second[i] - between + T(stats.get(at + i).scatter)) ? T(1) : T(0);
     }
-    cancelled += found;
   });
-  if (cancelled) {
+  for (int begin = 0, end = 0; begin < n; begin = end += W) {
+    while (end < n && nonzero(load(cancelled + end))) end += W;
+    if (begin == end) continue;
     each([&](auto& block, int64_t, double weight) {
-      PYIG_VECTORISE for (int i = 0; i < n; i++) block.centre[i] += shift(block, i, weight);
+      PYIG_VECTORISE for (int i = begin; i < end; i++) block.centre[i] += shift(block, i, weight);
     });
-    group.sum(blocks);
+    group.sum(blocks, begin, end);
   }
   each([=](const auto& block, int64_t at, double weight) {
     PYIG_VECTORISE for (int i = 0; i < n; i++) stats.set(
@@ -193,10 +194,10 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
         sums[part.index] += sum;
         for (int64_t k = 0; dense && k < mixture.K; k++)
           PYIG_VECTORISE for (int i = 0; i < rows; i++) dense[k * buckets.kQueueStride + i] *= share[i];
-        for (int64_t p = 0; !dense && p < scorer.pairs; p++) {
-          const int i = scorer.row[p];
-          buckets.add(scorer.component[p], tile.row(i), T(scorer.score[p]) * share[i], scorer.score[p] > 0);
-        }
+        const auto posterior = [&, row = &*scorer.row, odds = &*scorer.odds](int64_t p) {
+          return odds[p] * share[row[p]];
+        };
+        if (!dense) buckets.add(scorer.pairs, scorer.row, scorer.component, posterior);
         return true;
       });
     });

@@ -56,6 +56,7 @@ class Scorer {
   int64_t pairs = 0;
   Buffer<int32_t> row, component;
   Buffer<double> score;
+  Buffer<T> odds;  // against the row's best
   double best[kTileRows];
   Buffer<double> all;  // [component * kScoreStride + row]
 
@@ -63,6 +64,7 @@ class Scorer {
       : row(capacity(tables)),
         component(capacity(tables)),
         score(capacity(tables)),
+        odds(capacity(tables)),
         exact_(tables.exact),
         sparse_(tables.sparse),
         margin_(margin) {
@@ -86,15 +88,18 @@ class Scorer {
     exact_.rectified ? exact_.template score_all<true>(x, all) : exact_.template score_all<false>(x, all);
   }
 
-  // Turns each pair's score into exp(score - best), and gives each row's sum of those.
+  // Finds each pair's odds, exp(score - best), and each row's sum of those.
   void exponentiate_pairs(int rows, double* total) {
-    double* s = score;
-    const int32_t* r = row;
-    const int64_t n = pairs;
-    for (int64_t p = 0; p < n; p++) s[p] -= best[r[p]];
-    PYIG_VECTORISE for (int64_t p = 0; p < n; p++) s[p] = live_exp(T(s[p]));
+    const double* s = score;
+    T* e = odds;
+    int32_t* r = row;
+    const int64_t n = round_up(pairs, kInts), quarter = n / 4;
+    for (int64_t p = 0; p < pairs; p++) e[p] = T(s[p] - best[r[p]]);
+    for (int64_t p = pairs; p < n; p++) e[p] = -2 * T(kLiveMargin), r[p] = 0;
+    PYIG_VECTORISE for (int64_t p = 0; p < n; p++) e[p] = live_exp(e[p]);
     std::fill_n(total, rows, 0.0);
-    for (int64_t p = 0; p < n; p++) total[r[p]] += s[p];
+    for (int64_t p = 0; p < quarter; p++)  // neighbours often share a row, and would wait for each other
+      PYIG_UNROLL for (int j = 0; j < 4; j++) total[r[p + j * quarter]] += e[p + j * quarter];
   }
 
   // The same for all scores, written to out[k * stride + row].
@@ -124,20 +129,18 @@ class Scorer {
     int32_t *r = row, *k = component;
     double* s = score;
     for (int i = 0; i < x.rows; i++) r[i] = i, k[i] = bounds.favourite(i);
-    for (int i = 0; i < x.rows; i++) best[i] = s[i] = exact_.template score<Rectified>(x.row(i), k[i]);
-    int64_t n = x.rows;
-    for (int i = 0; i < x.rows; i++) {
-      const int found = bounds.reaching(i, best[i] - margin_, k[i], k + n);
-      int j = 0;
-      do store(r + n + j, splat<int32_t>(i));
-      while ((j += kInts) < found);
-      n += found;
-    }
+    std::fill_n(best, x.rows, -kInfinity);
+    const auto score_pairs = [&](int64_t begin, int64_t end) {
+      const auto pair = [=](int64_t p) { return std::pair(x.row(r[p]), int64_t{k[p]}); };
+      exact_.template score<Rectified>(begin, end, pair, [=, this](int64_t p, double score) {
+        s[p] = score, best[r[p]] = larger(best[r[p]], score);
+      });
+    };
+    score_pairs(0, x.rows);
+    const int64_t n = x.rows + bounds.reaching(x.rows, best, margin_, k, k + x.rows);
     if (n > x.rows * (1 + exact_.K / 4)) return false;
-    for (int64_t p = x.rows; p < n; p++) {
-      s[p] = exact_.template score<Rectified>(x.row(r[p]), k[p]);
-      best[r[p]] = larger(best[r[p]], s[p]);
-    }
+    PYIG_VECTORISE for (int64_t p = x.rows; p < n; p++) r[p] = k[p] >> 16, k[p] &= 0xffff;
+    score_pairs(x.rows, n);
     pairs = n;
     return true;
   }
@@ -163,7 +166,7 @@ class Scorer {
     n = 0;
     for (int64_t k = 0; k < K; k++) {
       const int64_t first = n;
-      for (int i = 0; i < rows; i += kInts) n += compress(r + n, iota() + i, live(k, i));
+      for (int i = 0; i < rows; i += kInts) n += compress_range(r + n, i, live(k, i));
       for (int64_t p = first; p < n; p++) component_of[p] = int32_t(k), s[p] = scores[k * kScoreStride + r[p]];
     }
     pairs = n;

@@ -128,59 +128,62 @@ Screen::Screen(const Context& context, const Components& c, const Exact<T>& exac
 
 Screen::Bounds::Bounds(const Screen& screen)
     : screen_(screen),
-      features_(round_up(screen.width_, kBlock) * (kTileRows + 1)),
-      places_(round_up(screen.width_, kBlock) * (kTileRows + 1)),
-      ends_(ceil_div(screen.width_, kBlock) * (kTileRows + 1), 0),
-      costs_(kTileRows * screen.padded_) {}
+      features_(kBlock * (kTileRows + 4)),
+      places_(kBlock * (kTileRows + 1)),
+      stride_(screen.padded_ | 16),
+      costs_(kTileRows * stride_) {}
 
-// Dense lists the zeros too, and leaves out the places.
+// Lists a block of units. Dense lists the zeros too, and leaves out the places.
 template <bool Rectified, bool Dense, class T>
-void Screen::Bounds::list(const Tile<T>& x) {
+void Screen::Bounds::list(const Tile<T>& x, int64_t first) {
   using Floats = Vec<float>;
   const Screen& s = screen_;
-  const int64_t width = s.width_;
-  const int32_t stride = int32_t(s.unit_stride() * sizeof(int32_t));
-  const float *inverse_reach = s.inverse_reach_, *steps = s.steps_, *common_toll = s.common_toll_;
-  const float half_step = float(0.501 / s.per_nat_);
-  Buffer<T> centres(width);
-  std::copy_n(&*s.centre_, width, &*centres);
-  const T* centre = centres;
-  for (int i = 0; i < x.rows; i++) {
-    const T* row = x.row(i);
-    Floats slack{};
-    for (int64_t first = 0, block = 0; first < width; first += kBlock, block++) {
-      int32_t *features = features_ + first * (kTileRows + 1), *places = places_ + first * (kTileRows + 1);
-      int32_t* ends = ends_ + block * (kTileRows + 1);
-      int n = ends[i];
-      Ints place = iota() * stride;
-      for (int64_t d = first; d < std::min(first + kBlock, width); d += kInts, place += kInts * stride) {
-        Floats u;
-        if constexpr (sizeof(T) == 4) {
-          u = Rectified ? load(row + d) : load(row + d) - load(centre + d);
-        } else {
-          // A positive too small for float32 has still fired.
-          float narrow[kInts];
-          PYIG_VECTORISE for (int j = 0; j < kInts; j++) narrow[j] =
-              float(Rectified && row[d + j] > 0 ? larger(row[d + j], 1e-30) : row[d + j] - centre[d + j]);
-          u = load(narrow);
-        }
-        const unsigned listed = nonzero(u);
-        const Floats t = larger(smaller(u * load(inverse_reach + d), splat(1.0f)), splat(-1.0f));
-        const Floats linear = t * load(steps + d);
-        const Ints low = Ints(linear + 0x1.8p23f) & 0xffff;  // the nearest integer
-        const Ints high = __builtin_convertvector(t * t * float(kTop - 0.05), Ints);
-        if constexpr (Dense) {
-          store(features + n, high << 16 | low), n += kInts;
-        } else {
-          compress(places + n, place, listed);
-          n += compress(features + n, high << 16 | low, listed);
-        }
-        const Floats error = (larger(linear, -linear) + 1) * half_step;  // of the linear weights' rounding
-        slack += u != 0 ? Rectified ? error - load(common_toll + d) : error : Floats{};
+  const int width = int(std::min<int64_t>(kBlock, s.width_ - first));
+  // Here t runs to ±kRoot, so that its square lands in the upper half of a lane.
+  const double kRoot = std::sqrt((kTop - 0.05) * 65536), half_step = 0.501 / s.per_nat_;
+  alignas(64) T centre[kBlock];
+  alignas(64) float scale[kBlock], steps[kBlock], error[kBlock], fixed[kBlock];
+  for (int d = 0; d < width; d++) {
+    centre[d] = T(s.centre_[first + d]), scale[d] = float(s.inverse_reach_[first + d] * kRoot);
+    steps[d] = float(s.steps_[first + d] / kRoot), error[d] = float(steps[d] * half_step);
+    fixed[d] = float(half_step - s.common_toll_[first + d]);
+  }
+  const int32_t stride = int32_t(s.unit_stride());
+  const Floats most = splat(float(kRoot));
+  int32_t *features = features_, *places = places_;
+  int64_t n = 0;
+  for (int i = 0, rows = x.rows; i < rows; i++) {
+    const T* row = x.row(i) + first;
+    prefetch(row + 2 * x.stride + kLanes<T> - 1, kBlock);
+    Floats slack = first ? slack_[i] : splat(Rectified ? 0.0f : float(half_step * s.width_ / kInts));
+    Ints place = iota() * stride;
+    for (int d = 0; d < width; d += kInts, place += kInts * stride) {
+      Floats u;
+      if constexpr (sizeof(T) == 4) {
+        u = Rectified ? load(row + d) : load(row + d) - load(centre + d);
+      } else {
+        // A positive too small for float32 has still fired.
+        float narrow[kInts];
+        PYIG_VECTORISE for (int j = 0; j < kInts; j++) narrow[j] =
+            float(Rectified && row[d + j] > 0 ? larger(row[d + j], 1e-30) : row[d + j] - centre[d + j]);
+        u = load(narrow);
       }
-      ends[i + 1] = n;
+      Floats t = smaller(u * load(scale + d), most);
+      if constexpr (!Rectified) t = larger(t, -most);
+      const Ints nearest = Ints(t * load(steps + d) + 0x1.8p23f), square = __builtin_convertvector(t * t, Ints);
+      const Ints feature = halves(nearest, square);
+      if constexpr (Dense) {
+        store(features + n, feature), n += kInts;
+      } else {
+        const unsigned listed = nonzero(u);
+        compress(places + n, place, listed);
+        n += compress(features + n, feature, listed);
+      }
+      // For the linear weights' rounding
+      slack += Rectified ? u != 0 ? t * load(error + d) + load(fixed + d) : Floats{}
+                         : Floats(Ints(t) & 0x7fffffff) * load(error + d);
     }
-    ceiling_[i] = s.ceiling_ + sum_of(slack);
+    ends_[i + 1] = int32_t(n), slack_[i] = slack;
   }
 }
 
@@ -191,11 +194,12 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
   constexpr int kTollVectors = (Vectors + 1) / 2;
   constexpr int R = Dense ? std::clamp<int>(std::bit_floor(3u * kRegisters / 4 / Vectors), 1, 4) : 1;
   const Screen& s = screen_;
-  const int64_t first = block * kBlock, padded = s.padded_;
-  const int32_t *features = features_ + first * (kTileRows + 1), *places = places_ + first * (kTileRows + 1);
-  const int32_t* ends = ends_ + block * (kTileRows + 1);
-  const char* weights =
-      reinterpret_cast<const char*>(s.weights_ + (first_component / s.panel_ * s.width_ + first) * s.unit_stride());
+  const int64_t first = block * kBlock, padded = stride_;
+  const int32_t *features = features_, *places = places_, *ends = ends_;
+  const int32_t* weights = s.weights_ + (first_component / s.panel_ * s.width_ + first) * s.unit_stride();
+  constexpr int kShare = kBlock * (Vectors + Rectified * kTollVectors) * kInts / kTileRows;
+  const int32_t* next = first_component + s.panel_ < s.padded_ ? weights + s.width_ * s.unit_stride()
+                                                               : s.weights_ + (first + kBlock) * s.unit_stride();
   const int32_t per_toll = int32_t(s.per_nat_ / kTollsPerNat);
   const uint32_t* start = s.start_ + first_component;
   uint32_t* costs = costs_ + first_component;
@@ -203,8 +207,9 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
   const bool adjacent = x.stride == x.width;
   const T* coming = x.row(x.rows) + (adjacent ? first * x.rows : first);
   const int64_t step = adjacent ? kBlock : x.stride;
-  for (int i = 0, entry = 0, rows = x.rows; i < rows; i += R, costs += R * padded) {
-    for (int j = i; first_component == 0 && j < i + R; j++) prefetch<false>(coming + j * step, kBlock);
+  for (int64_t i = 0, entry = 0, rows = x.rows; i < rows; i += R, costs += R * padded) {
+    for (int64_t j = i; first_component == 0 && j < i + R; j++) prefetch<false>(coming + j * step, kBlock);
+    prefetch<false>(next + i * kShare, R * kShare);
     Vec<uint32_t> sum[R * Vectors];
     Vec<uint16_t> tolls[kTollVectors] = {};
     const auto at = [=](int j) { return j / Vectors * padded + j % Vectors * kInts; };
@@ -213,14 +218,14 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
     if constexpr (Dense) {
       const int n = ends[1];
       for (int d = 0; d < n; d++) {
-        const int32_t* unit = reinterpret_cast<const int32_t*>(weights) + d * Vectors * kInts;
+        const int32_t* unit = weights + d * Vectors * kInts;
         PYIG_UNROLL for (int j = 0; j < R * Vectors; j++) {
           sum[j] += dot_pairs(splat(features[(i + j / Vectors) * n + d]), load(unit + j % Vectors * kInts));
         }
       }
     } else {
-      for (const int end = ends[i + 1]; entry < end; entry++) {
-        const int32_t* unit = reinterpret_cast<const int32_t*>(weights + places[entry]);
+      for (const int64_t end = ends[i + 1]; entry < end; entry++) {
+        const int32_t* unit = weights + places[entry];
         const Ints feature = splat(features[entry]);
         PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] += dot_pairs(feature, load(unit + v * kInts));
         if constexpr (Rectified)
@@ -238,11 +243,12 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
 template <class T>
 void Screen::Bounds::compute(const Tile<T>& x) {
   const auto run = [&]<bool Rectified, bool Dense>() {
-    list<Rectified, Dense>(x);
-    with_count<kPanelVectors>(screen_.panel_ / kInts, [&]<int V>() {
-      for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_)
-        for (int64_t block = 0; block * kBlock < screen_.width_; block++) add_block<Rectified, Dense, V>(x, k, block);
-    });
+    for (int64_t block = 0; block * kBlock < screen_.width_; block++) {
+      list<Rectified, Dense>(x, block * kBlock);
+      with_count<kPanelVectors>(screen_.panel_ / kInts, [&]<int V>() {
+        for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_) add_block<Rectified, Dense, V>(x, k, block);
+      });
+    }
   };
   if (screen_.rectified_) return run.template operator()<true, false>();
   const int rows = std::min(x.rows, 4);  // the first rows speak for the tile
@@ -252,7 +258,7 @@ void Screen::Bounds::compute(const Tile<T>& x) {
 
 int Screen::Bounds::favourite(int row) const {
   // The index rides in the low bits. Any choice is right; a good one is only faster.
-  const uint32_t* costs = costs_ + row * screen_.padded_;
+  const uint32_t* costs = costs_ + row * stride_;
   const uint32_t low_bits = kNever >> __builtin_clz(uint32_t(screen_.padded_ - 1));
   Vec<uint32_t> best = splat(kNever), index = Vec<uint32_t>(iota());
   for (int64_t k = 0; k < screen_.padded_; k += kInts, index += kInts)
@@ -260,19 +266,19 @@ int Screen::Bounds::favourite(int row) const {
   return int(min_of(best) & low_bits);
 }
 
-int Screen::Bounds::reaching(int row, double score, int except, int32_t* out) const {
-  const uint32_t* costs = costs_ + row * screen_.padded_;
-  const double limit = (ceiling_[row] - score) * screen_.per_nat_ + 1;
-  int n = 0;
-  if (limit >= kNever) {
-    for (int k = 0; k < screen_.K_; k++)
-      if (k != except) out[n++] = k;
-    return n;
+int64_t Screen::Bounds::reaching(int rows, const double* best, double margin, const int32_t* except, int32_t* out) {
+  const int64_t padded = stride_, K = screen_.K_;
+  uint32_t most[kTileRows], *costs = costs_;
+  for (int i = 0; i < rows; i++) {
+    const double limit = (screen_.ceiling_ + sum_of(slack_[i]) + margin - best[i]) * screen_.per_nat_ + 1;
+    most[i] = uint32_t(std::clamp(limit, 0.0, kNever - 1.0));
+    if (limit >= kNever - 1.0) std::fill_n(costs + i * padded, K, 0);
+    costs[i * padded + except[i]] = kNever;
   }
-  const Vec<uint32_t> most = splat(uint32_t(std::max(limit, 0.0)));
-  Ints index = iota();
-  for (int64_t k = 0; k < screen_.padded_; k += kInts, index += kInts)
-    n += compress(out + n, index, at_most(load(costs + k) | Vec<uint32_t>(index == except), most));
+  int64_t n = 0;
+  for (int64_t k = 0; k < screen_.padded_; k += kInts)
+    for (int i = 0; i < rows; i++)
+      n += compress_range(out + n, int32_t(i << 16 | k), at_most(load(costs + i * padded + k), splat(most[i])));
   return n;
 }
 

@@ -32,18 +32,21 @@ class Screen {
 
     // The component with about the highest bound.
     int favourite(int row) const;
-    // Appends the components other than `except` that may score `score` or more, and returns how many.
-    int reaching(int row, double score, int except, int32_t* out) const;
+    // Writes row << 16 | component for each pair that may score within `margin` of its row's `best`, but for one
+    // component of each row. Returns how many. Neighbours in the list share a few components, which stay in L1.
+    int64_t reaching(int rows, const double* best, double margin, const int32_t* except, int32_t* out);
 
    private:
     const Screen& screen_;
-    // For each block of units, the non-zeros of all rows in order: (t, t²), and where the unit's weights are.
-    Buffer<int32_t> features_, places_, ends_;
-    Buffer<uint32_t> costs_;     // (row, padded K)
-    double ceiling_[kTileRows];  // a row's bound is this, less cost / per_nat
+    // For one block of units, the non-zeros of all rows in order: (t, t²), and where the unit's weights are.
+    Buffer<int32_t> features_, places_;
+    int32_t ends_[kTileRows + 1] = {};
+    int64_t stride_;               // not a power of two, which would crowd one cache set
+    Buffer<uint32_t> costs_;       // (row, padded K)
+    Vec<float> slack_[kTileRows];  // a row's bound is the ceiling and the sum of these, less cost / per_nat
 
     template <bool Rectified, bool Dense, class T>
-    void list(const Tile<T>&);
+    void list(const Tile<T>&, int64_t first_unit);
     template <bool Rectified, bool Dense, int Vectors, class T>
     void add_block(const Tile<T>&, int64_t first_component, int64_t block);
   };

@@ -106,16 +106,18 @@ PYIG_INLINE Vec<double> exponential(Vec<double> x) {
   return load(each);
 }
 
-// Folds the lanes of v into one value, half onto half.
-template <class V, class F>
-PYIG_INLINE Element<V> reduce(V v, F f) {
+// Folds the lanes of v, half onto half, into one value or into a vector of so many.
+template <int Left = 1, class V, class F>
+PYIG_INLINE auto reduce(V v, F f) {
   constexpr int lanes = sizeof v / sizeof v[0];
-  if constexpr (lanes == 2) {
+  if constexpr (lanes == Left) {
+    return v;
+  } else if constexpr (lanes == 2) {
     return f(v[0], v[1]);
   } else {
     return [&]<int... I>(std::integer_sequence<int, I...>) {
       using Half = Vec<Element<V>, lanes / 2>;
-      return reduce(f(Half{v[I]...}, Half{v[I + lanes / 2]...}), f);
+      return reduce<Left>(f(Half{v[I]...}, Half{v[I + lanes / 2]...}), f);
     }(std::make_integer_sequence<int, lanes / 2>{});
   }
 }
@@ -150,30 +152,68 @@ PYIG_INLINE Vec<uint32_t> dot_pairs(Ints a, Ints b) {
 #endif
 }
 
+// The lower 16 bits of each lane of a, under the upper 16 of b's.
+PYIG_INLINE Ints halves(Ints a, Ints b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Ints(_mm256_blend_epi16(__m256i(a), __m256i(b), 0xaa));
+#else
+  return (a & 0xffff) | (b & ~0xffff);
+#endif
+}
+
+#ifndef __AVX512F__
+// One bit for each lane where a comparison holds.
+template <class V>
+PYIG_INLINE unsigned bits_of(V holds) {
+#if defined(__AVX2__)
+  return sizeof holds[0] == 4 ? _mm256_movemask_ps(__m256(holds)) : _mm256_movemask_pd(__m256d(holds));
+#elif defined(__SSE2__)
+  return sizeof holds[0] == 4 ? _mm_movemask_ps(__m128(holds)) : _mm_movemask_pd(__m128d(holds));
+#else
+  unsigned mask = 0;
+  for (int i = 0; i < kLanes<Element<V>>; i++) mask |= unsigned(holds[i] != 0) << i;
+  return mask;
+#endif
+}
+#endif
+
 // One bit for each lane where a <= b.
 template <class V>
 PYIG_INLINE unsigned at_most(V a, V b) {
-  using T = Element<V>;
 #if defined(__AVX512F__)
+  using T = Element<V>;
   if constexpr (std::is_same_v<T, float>) return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
   if constexpr (std::is_same_v<T, double>) return _mm512_cmp_pd_mask(a, b, _CMP_LE_OQ);
   if constexpr (std::is_same_v<T, uint32_t>) return _mm512_cmple_epu32_mask(__m512i(a), __m512i(b));
-#elif defined(__AVX2__)
-  return sizeof(T) == 4 ? _mm256_movemask_ps(__m256(a <= b)) : _mm256_movemask_pd(__m256d(a <= b));
-#elif defined(__SSE2__)
-  return sizeof(T) == 4 ? _mm_movemask_ps(__m128(a <= b)) : _mm_movemask_pd(__m128d(a <= b));
 #else
-  unsigned mask = 0;
-  for (int i = 0; i < kLanes<T>; i++) mask |= unsigned(a[i] <= b[i]) << i;
-  return mask;
+  return bits_of(a <= b);
 #endif
 }
 
 // One bit for each lane that is not zero.
 template <class V>
 PYIG_INLINE unsigned nonzero(V v) {
-  return ~(at_most(v, V{}) & at_most(V{}, v)) & ((1u << kLanes<Element<V>>)-1);
+#if defined(__AVX512F__)
+  if constexpr (sizeof v[0] == 4) return _mm512_cmp_ps_mask(v, V{}, _CMP_NEQ_UQ);
+  if constexpr (sizeof v[0] == 8) return _mm512_cmp_pd_mask(v, V{}, _CMP_NEQ_UQ);
+#else
+  return bits_of(v != 0);
+#endif
 }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// The places of a mask's bits.
+PYIG_INLINE __m256i places_of(unsigned mask) {
+  alignas(64) static constexpr auto kPlaces = [] {
+    std::array<uint64_t, 256> places{};
+    for (unsigned chosen = 0; chosen < 256; chosen++)
+      for (int lane = 7; lane >= 0; lane--)
+        if (chosen >> lane & 1) places[chosen] = places[chosen] << 8 | lane;
+    return places;
+  }();
+  return _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kPlaces[mask]));
+}
+#endif
 
 // Writes the lanes chosen by `mask` side by side, and returns how many. May write a whole vector.
 PYIG_INLINE int compress(int32_t* out, Ints v, unsigned mask) {
@@ -181,19 +221,22 @@ PYIG_INLINE int compress(int32_t* out, Ints v, unsigned mask) {
   store(out, Ints(_mm512_maskz_compress_epi32(mask, __m512i(v))));
   return __builtin_popcount(mask);
 #elif defined(__AVX2__)
-  static constexpr auto kOrders = [] {
-    std::array<uint64_t, 256> orders{};
-    for (unsigned chosen = 0; chosen < 256; chosen++)
-      for (int lane = 7; lane >= 0; lane--)
-        if (chosen >> lane & 1) orders[chosen] = orders[chosen] << 8 | lane;
-    return orders;
-  }();
-  store(out, Ints(_mm256_permutevar8x32_epi32(__m256i(v), _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kOrders[mask])))));
+  store(out, Ints(_mm256_permutevar8x32_epi32(__m256i(v), places_of(mask))));
   return __builtin_popcount(mask);
 #else
   int n = 0;
   for (int i = 0; i < kInts; i++) out[n] = v[i], n += mask >> i & 1;
   return n;
+#endif
+}
+
+// The same for the lanes first, first + 1, ...
+PYIG_INLINE int compress_range(int32_t* out, int32_t first, unsigned mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  store(out, Ints(places_of(mask)) + first);
+  return __builtin_popcount(mask);
+#else
+  return compress(out, iota() + first, mask);
 #endif
 }
 
@@ -232,6 +275,19 @@ PYIG_INLINE void transpose(Vec<T>* v) {
   constexpr int n = kLanes<T>, kNear = 16 / sizeof(T);
   PYIG_UNROLL for (int i = 0; i < n; i += kNear) transpose_pieces<1, kNear>(v + i);
   PYIG_UNROLL for (int i = 0; i < kNear; i++) transpose_pieces<kNear, n>(v + i);
+}
+
+// The sum of each of four vectors.
+template <class V>
+PYIG_INLINE std::array<Element<V>, 4> sums_of_four(const V* v) {
+  if constexpr (sizeof(Element<V>) != 4) {
+    return {sum_of(v[0]), sum_of(v[1]), sum_of(v[2]), sum_of(v[3])};
+  } else {
+    constexpr auto lanes = std::make_integer_sequence<int, kInts>{};
+    const auto fold = [&](V a, V b) { return zip<0, 1, 4>(a, b, lanes) + zip<1, 1, 4>(a, b, lanes); };
+    return bits_as<std::array<Element<V>, 4>>(
+        reduce<4>(fold(fold(v[0], v[2]), fold(v[1], v[3])), [](auto a, auto b) { return a + b; }));
+  }
 }
 
 // Calls f<min(n, Most)>(), so that a loop over that many vectors lives in registers.

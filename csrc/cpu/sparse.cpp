@@ -5,8 +5,6 @@ namespace {
 
 // A panel's factors for a block of units stay in L1 while all rows pass. Sums leave float32 after a stretch of units.
 constexpr int kPanelVectors = std::min(64 / kInts, 8), kBlock = 32, kBlocks = 8, kStretch = kBlock * kBlocks;
-// Nats that a component's typical row may add and take away again. Their roundings stay inside the tolerance.
-constexpr double kMostCancelled = 500;
 
 }  // namespace
 
