@@ -15,8 +15,6 @@ inline bool crowded(int64_t pairs, int64_t rows, int64_t K, int64_t vectors) {
 template <class T, class Drain>
 class Buckets {
  public:
-  static constexpr int kQueue = 4 * kTileRows, kQueueStride = kQueue + kInts;
-
   Buckets(const Matrix& x, int64_t K, bool rectified, Drain drain)
       : K_(K),
         D_(x.cols),
@@ -114,7 +112,7 @@ class Buckets {
       with_flag(rectified_, [&](auto rectified) {
         using Group = Scattered<T, rectified>;
         for (int64_t unit = 0; unit < D_; unit += Group::kUnits)
-          drain_(Group{{k, unit, int(std::min<int64_t>(Group::kUnits, D_ - unit)), size, &weight}, rows, window_});
+          drain_(Group{{k, unit, 1, int(std::min<int64_t>(Group::kUnits, D_ - unit)), size, &weight}, rows, window_});
       });
     }
   }
@@ -125,18 +123,18 @@ class Buckets {
     for (int64_t k = 0; k < K_; k++)
       totals[k] = total(size, [w = queue_weights_ + k * kQueueStride](int i) { return w[i]; });
     with_flag(rectified_, [&](auto rectified) {
-      constexpr int kMost = kRegisters / (decltype(rectified)::value ? 8 : 4);
-      Vec<T> column[kQueue];  // side by side, so that it stays in L1 while all components pass
-      for (int64_t unit = 0; unit < D_; unit += W) {
-        const int n = int(std::min<int64_t>(W, D_ - unit));
-        for (int i = 0; i < size; i++) column[i] = load(queue_[i] + unit), prefetch<false>(queue_[i] + unit + W, W);
-        for (int64_t k = 0; k < K_;)
-          with_flag(K_ - k >= kMost, [&](auto full) {
-            constexpr int C = full ? kMost : 1;
-            const T* weights = queue_weights_ + k * kQueueStride;
-            drain_(Common<T, rectified, C>{{k, unit, n, size, totals + k}, column, weights, kQueueStride});
-            k += C;
-          });
+      using Group = Common<T, rectified>;
+      const Buffer<Vec<T>> columns(Group::kUnits / W * size);
+      const int64_t groups = ceil_div(K_, Group::kComponents);
+      for (int64_t unit = 0; unit < D_; unit += Group::kUnits) {
+        const int n = int(std::min<int64_t>(Group::kUnits, D_ - unit));
+        for (int i = 0; i < size; i++)
+          for (int d = 0; d < n; d += W) columns[d / W * size + i] = load(queue_[i] + unit + d);
+        for (int64_t group = 0; group < groups; group++) {
+          const int64_t k = K_ * group / groups;
+          const int components = int(K_ * (group + 1) / groups - k);
+          drain_(Group{{k, unit, components, n, size, totals + k}, columns, queue_weights_ + k * kQueueStride});
+        }
       }
     });
   }

@@ -7,44 +7,38 @@ namespace pyig {
 namespace {
 
 // Adds a group to its components' sums, which are (4, K, D) in the order of Sums.
-template <class Group>
+template <class T, class Group>
 void absorb(const Components& mixture, double* sums, const Group& group) {
-  const int64_t size = mixture.K * mixture.D, first = group.k * mixture.D + group.unit;
+  const int64_t size = mixture.K * mixture.D;
+  const int n = group.n;
   for (const double* table : {mixture.mean, mixture.std}) group.prefetch_next(table, mixture.D);
   for (int field = 0; field < 4; field++) group.prefetch_next(sums + field * size, mixture.D);
   typename Group::Blocks blocks;
+  const auto each = [&](auto f) {
+    group.each(blocks, mixture.D, [&](auto& block, int64_t at, double weight) {
+      const double *mean = mixture.mean + at, *std = mixture.std + at;
+      PYIG_VECTORISE for (int i = 0; i < n; i++) f(block, at, weight, i, mean[i], std[i]);
+    });
+  };
   // One centre serves all components unless the squares about it would cancel. It is the first one's mean where they
   // agree, as in a constant unit, whose roundings would all fall one way. Elsewhere it is zero.
-  const auto each = [&](auto f) {
-    for (int c = 0; c < Group::kComponents; c++) {
-      const double *mean = mixture.mean + first + c * mixture.D, *std = mixture.std + first + c * mixture.D;
-      PYIG_VECTORISE for (int i = 0; i < group.n; i++) f(i, mean[i], std[i]);
-    }
-  };
-  auto& centre = blocks[0].centre;
-  std::fill_n(centre, Group::kUnits, 0);
-  std::copy_n(mixture.mean + first, group.n, centre);
-  each([&](int i, double mean, double std) {
-    const bool agrees = (std::fabs(mean - centre[i]) <= std) & ((mean > 0) | !Group::kRectified);
-    centre[i] = agrees ? centre[i] : 0;
+  double common[Group::kUnits];
+  std::copy_n(mixture.mean + group.k * mixture.D + group.unit, n, common);
+  each([&](auto&, int64_t, double, int i, double mean, double std) {
+    const bool agrees = (std::fabs(mean - common[i]) <= std) & ((mean > 0) | !Group::kRectified);
+    common[i] = agrees ? common[i] : 0;
   });
-  int far = 0;
-  each([&](int i, double mean, double std) {
-    far += (std::fabs(mean - centre[i]) > 6 * std) & ((mean > 0) | !Group::kRectified);
+  for (auto& block : blocks) store(block.centre + (n - 1) / kLanes<T> * kLanes<T>, Vec<T>{});
+  each([&](auto& block, int64_t, double, int i, double mean, double std) {
+    const bool far = (std::fabs(mean - common[i]) > 6 * std) & ((mean > 0) | !Group::kRectified);
+    block.centre[i] = T(far ? mean : common[i]);
   });
-  for (int c = Group::kComponents - 1; c >= 0; c--) {
-    if (c) copy_row(centre, Group::kUnits, blocks[c].centre);
-    if (far) std::copy_n(mixture.mean + first + c * mixture.D, group.n, blocks[c].centre);
-  }
-  far ? group.sum(blocks, 0, group.n) : group.template sum<true>(blocks, 0, group.n);
-  for (int c = 0; c < Group::kComponents; c++) {
-    double *out = sums + first + c * mixture.D, weight = group.totals[c];
-    const double* mean = mixture.mean + first + c * mixture.D;
-    PYIG_VECTORISE for (int i = 0; i < group.n; i++) {
-      const Sums s = recentred(blocks[c].template at<Group::kRectified>(i, weight), mean[i] - blocks[c].centre[i]);
-      out[i] += s.zeros, out[size + i] += s.positives, out[2 * size + i] += s.first, out[3 * size + i] += s.second;
-    }
-  }
+  group.sum(blocks, 0, n);
+  each([=](const auto& block, int64_t at, double weight, int i, double mean, double) {
+    const Sums s = recentred(block.template at<Group::kRectified>(i, weight), mean - block.centre[i]);
+    double* out = sums + at + i;
+    out[0] += s.zeros, out[size] += s.positives, out[2 * size] += s.first, out[3 * size] += s.second;
+  });
 }
 
 // Lanes run over units, and a strip of rows shares each component's parameters.
@@ -89,7 +83,7 @@ template <class T>
 bool differentiate(const Components& mixture, const Exact<T>& exact, const Matrix& x, const Matrix& grad, Part part,
                    const Matrix& grad_x, double* sums) {
   if (!sums && !grad_x.data) return true;
-  const auto drain = [&](const auto& group) { absorb(mixture, sums, group); };
+  const auto drain = [&](const auto& group) { absorb<T>(mixture, sums, group); };
   Buckets<T, decltype(drain)> buckets(x, mixture.K, mixture.rectified, drain);
   Reader<T> reader(grad, kTileRows);
   const Buffer<T> rows_out(grad_x.data ? kTileRows * exact.width : 0);

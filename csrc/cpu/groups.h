@@ -6,6 +6,8 @@
 
 namespace pyig {
 
+constexpr int kQueue = 4 * kTileRows, kQueueStride = kQueue + kInts;
+
 // One component's sums for a block of units.
 template <class T, int Units>
 struct alignas(64) Block {
@@ -39,20 +41,27 @@ struct Lanes {
   }
 };
 
-// `size` rows, seen through components k to k + C and through n <= Units units from `unit` on.
-template <class T, bool Rectified, int C, int Units>
+// `size` rows, seen through a few components from k on, and through n units from `unit` on. Each kind of group has
+// sum(blocks, begin, end), which sums that range of units about each block's centres.
+template <class T, bool Rectified, int MostComponents, int MostUnits>
 struct Group {
-  static constexpr int kComponents = C, kUnits = Units;
+  static constexpr int kComponents = MostComponents, kUnits = MostUnits;
   static constexpr bool kRectified = Rectified;
-  using Blocks = std::array<Block<T, Units>, C>;
+  using Blocks = std::array<Block<T, kUnits>, kComponents>;
 
   int64_t k, unit;
-  int n, size;
+  int components, n, size;
   const double* totals;  // of each component's weights
+
+  // Calls f(block, its place in a (K, D) table, its total weight) for each component.
+  template <class F>
+  PYIG_INLINE void each(Blocks& blocks, int64_t D, F f) const {
+    for (int c = 0; c < (kComponents > 1 ? components : 1); c++) f(blocks[c], (k + c) * D + unit, totals[c]);
+  }
 
   // Starts to fetch what the next group will use of a (K, D) table.
   void prefetch_next(const double* table, int64_t D) const {
-    for (int c = 0; c < C && C > 1; c++) prefetch<false>(table + (k + C + c) * D + unit, Units);
+    for (int c = 0; kComponents > 1 && c < components; c++) prefetch<false>(table + (k + components + c) * D + unit, n);
   }
 };
 
@@ -70,7 +79,6 @@ struct Scattered : Group<T, Rectified, 1, 512> {
   const Waiting<T>* rows;
   Tile<T> x;
 
-  template <bool = false>
   void sum(typename Scattered::Blocks& blocks, int begin, int end) const {
     auto& block = blocks[0];
     const auto add_rows = [&](const Waiting<T>* some, auto first) __attribute__((always_inline)) {
@@ -99,32 +107,64 @@ struct Scattered : Group<T, Rectified, 1, 512> {
   }
 };
 
-// One vector of units of rows that count for all components. Several share each load, as in a matrix product.
-template <class T, bool Rectified, int C>
-struct Common : Group<T, Rectified, C, kLanes<T>> {
-  const Vec<T>* column;
-  const T* weights;  // [c * stride + i]
-  int64_t stride;
+// Rows that count for all components. Several share each load, as in a matrix product, and where their centres are
+// equal they share the squares too.
+template <class T, bool Rectified>
+struct Common : Group<T, Rectified, 3 * kRegisters / 8, 64> {
+  using typename Common::Group::Blocks;
+  const Vec<T>* columns;  // (vector of units, row)
+  const T* weights;       // [c * kQueueStride + row]
 
-  // With Shared the centres must be equal, which halves the work.
-  template <bool Shared = false>
-  void sum(typename Common::Blocks& blocks, int, int) const {
+  void sum(Blocks& blocks, int begin, int end) const {
+    const int components = this->components;
+    for (int d = begin; d < end; d += kLanes<T>) {
+      unsigned apart = components <= 2;
+      for (int c = 1; c < components; c++) apart |= nonzero(load(blocks[c].centre + d) - load(blocks[0].centre + d));
+      if (!apart) with_count<Common::kComponents>(components, [&]<int C>() { sum_together<C>(blocks, d); });
+      for (int c = 0; apart && c < components; c += kApart)
+        with_count<kApart>(components - c, [&]<int C>() { sum_apart<C>(blocks, c, d); });
+    }
+  }
+
+ private:
+  static constexpr int kApart = kRegisters / (Rectified ? 8 : 4);
+
+  template <int C>
+  void sum_apart(Blocks& blocks, int first, int d) const {
+    const Vec<T>* column = columns + d / kLanes<T> * this->size;
+    const T* own = weights + first * kQueueStride;
     Lanes<T, Rectified> sums[C] = {};
-    PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].centre = load(blocks[c].centre);
-    for (int i = 0; i < this->size; i++) {
-      const Vec<T> x = column[i], on = x > 0 ? splat(T(1)) : Vec<T>{};
-      const Vec<T> u = Rectified ? x > 0 ? x - sums[0].centre : Vec<T>{} : x - sums[0].centre;
-      PYIG_UNROLL for (int c = 0; c < C; c++) {
-        const Vec<T> weight = splat(weights[c * stride + i]);
-        if constexpr (Shared) {
-          if constexpr (Rectified) sums[c].zeros += weight * (1 - on), sums[c].positives += weight * on;
-          sums[c].first += weight * u, sums[c].second += weight * (u * u);
-        } else {
-          sums[c].add(x, weight);
+    PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].centre = load(blocks[first + c].centre + d);
+    for (int i = 0, size = this->size; i < size; i++)
+      PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].add(column[i], splat(own[c * kQueueStride + i]));
+    PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].write(blocks[first + c], d);
+  }
+
+  template <int C>
+  void sum_together(Blocks& blocks, int d) const {
+    using Block = typename Blocks::value_type;
+    const Vec<T>*column = columns + d / kLanes<T> * this->size, centre = load(blocks[0].centre + d);
+    const auto multiply = [&](auto one, auto other, auto features) __attribute__((always_inline)) {
+      Vec<T> sums[C][2] = {};
+      for (int i = 0, size = this->size; i < size; i++) {
+        const auto [a, b] = features(column[i]);
+        PYIG_UNROLL for (int c = 0; c < C; c++) {
+          const Vec<T> weight = splat(weights[c * kQueueStride + i]);
+          sums[c][0] += weight * a, sums[c][1] += weight * b;
         }
       }
-    }
-    PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].write(blocks[c], 0);
+      PYIG_UNROLL for (int c = 0; c < C; c++) store(blocks[c].*one + d, sums[c][0]),
+          store(blocks[c].*other + d, sums[c][1]);
+    };
+    multiply(&Block::first, &Block::second, [=](Vec<T> x) {
+      const Vec<T> u = Rectified ? x > 0 ? x - centre : Vec<T>{} : x - centre;
+      return std::array{u, u * u};
+    });
+    if constexpr (Rectified)
+      multiply(&Block::positives, &Block::zeros, [](Vec<T> x) {
+        const Vec<T> on = x > 0 ? splat(T(1)) : Vec<T>{};
+        return std::array{on, Vec<T>(Ints(on) ^ Ints(splat(T(1))))};
+      });
   }
 };
 

@@ -35,29 +35,22 @@ void absorb(const Stats stats, const Group& group) {
   const int n = group.n;
   for (int field = 0; field < 4; field++) group.prefetch_next(stats.moments + field * stats.K * stats.D, stats.D);
   typename Group::Blocks blocks;
-  const auto each = [&](auto f) {
-    for (int c = 0; c < Group::kComponents; c++) f(blocks[c], (group.k + c) * stats.D + group.unit, group.totals[c]);
-  };
+  const auto each = [&](auto f) { group.each(blocks, stats.D, f); };
   const auto shift = [](const auto& block, int i, double weight) {
     const T count = Rectified ? block.positives[i] : T(weight);
     return block.first[i] / (count > 0 ? count : 1);
   };
-  int apart = 0;  // the first component's centre serves all of them if it lies within two deviations of each
   each([&](auto& block, int64_t at, double) {
     store(block.centre + (n - 1) / W * W, Vec<T>{});
     PYIG_VECTORISE for (int i = 0; i < n; i++) block.centre[i] = T(stats.get(at + i).mean);
-    if constexpr (Group::kComponents > 1) {
-      int found = 0;
-#pragma omp simd reduction(+ : found)
-      for (int i = 0; i < n; i++) {
-        const double gap = block.centre[i] - blocks[0].centre[i];
-        found += gap * gap * stats.get(at + i).positives > 4 * stats.get(at + i).scatter;
+    if constexpr (Group::kComponents > 1)  // the first one's centre serves if it lies within two deviations
+      PYIG_VECTORISE for (int i = 0; i < n; i++) {
+        const T first = blocks[0].centre[i], own = block.centre[i];
+        const double gap = own - first;
+        block.centre[i] = gap * gap * stats.get(at + i).positives > 4 * stats.get(at + i).scatter ? own : first;
       }
-      apart += found;
-    }
   });
-  for (int c = 1; c < Group::kComponents && !apart; c++) copy_row(blocks[0].centre, Group::kUnits, blocks[c].centre);
-  apart ? group.sum(blocks, 0, n) : group.template sum<true>(blocks, 0, n);
+  group.sum(blocks, 0, n);
   // The running mean is a poor centre when it rests on few rows. Then the squares cancel, and those units are
   // summed again about their own mean.
   T cancelled[Group::kUnits];
@@ -80,7 +73,7 @@ void absorb(const Stats stats, const Group& group) {
     PYIG_VECTORISE for (int i = 0; i < n; i++) stats.set(
         at + i, merge(stats.get(at + i), moments_of(block.template at<Rectified>(i, weight), block.centre[i])));
   });
-  for (int c = 0; c < Group::kComponents && group.unit == 0; c++) stats.count[group.k + c] += group.totals[c];
+  for (int c = 0; c < group.components && group.unit == 0; c++) stats.count[group.k + c] += group.totals[c];
 }
 
 // Calls fill(buckets, part) on each thread, and merges what the threads gathered into `out`.
@@ -181,8 +174,7 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
         if (!tile.valid(mixture.rectified)) return false;
         double total[kTileRows], sum = 0;
         T* dense = scorer.find(tile) ? nullptr : buckets.enqueue(tile);
-        dense ? scorer.exponentiate_all(rows, total, dense, buckets.kQueueStride)
-              : scorer.exponentiate_pairs(rows, total);
+        dense ? scorer.exponentiate_all(rows, total, dense, kQueueStride) : scorer.exponentiate_pairs(rows, total);
         double weight[kTileRows];
         row_weight ? std::copy_n(row_weight + begin, rows, weight) : std::fill_n(weight, rows, 1.0);
         T share[kTileRows];
@@ -193,7 +185,7 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
         }
         sums[part.index] += sum;
         for (int64_t k = 0; dense && k < mixture.K; k++)
-          PYIG_VECTORISE for (int i = 0; i < rows; i++) dense[k * buckets.kQueueStride + i] *= share[i];
+          PYIG_VECTORISE for (int i = 0; i < rows; i++) dense[k * kQueueStride + i] *= share[i];
         const auto posterior = [&, row = &*scorer.row, odds = &*scorer.odds](int64_t p) {
           return odds[p] * share[row[p]];
         };
