@@ -5,24 +5,30 @@ namespace pyig {
 template <class T>
 void Tile<T>::transpose_into(T* out, int64_t out_stride) const {
   constexpr int W = kLanes<T>;
-  for (int first = 0; first < rows; first += W)
-    for (int64_t d = 0; d < width; d += W) {
+  for (int first = 0; first < rows; first += W) {
+    const T* from[W];
+    PYIG_UNROLL for (int i = 0; i < W; i++) from[i] = row(std::min(first + i, rows - 1));
+    T* to = out + first;
+    for (int64_t d = 0, n = width; d < n; d += W) {
       Vec<T> square[W];
-      PYIG_UNROLL for (int i = 0; i < W; i++) square[i] = load(row(std::min(first + i, rows - 1)) + d);
+      PYIG_UNROLL for (int i = 0; i < W; i++) square[i] = load(from[i] + d);
       transpose<T>(square);
-      PYIG_UNROLL for (int i = 0; i < W; i++) store(out + (d + i) * out_stride + first, square[i]);
+      PYIG_UNROLL for (int i = 0; i < W; i++) store(to, square[i]), to += out_stride;
     }
+  }
 }
 
+// This is where a tile is first read, so it fetches ahead.
 template <class T>
 bool Tile<T>::within(T low, T high) const {
-  unsigned inside = ~0u;
+  const int64_t ahead = stride == width ? 4096 / sizeof(T) : 4 * stride;
+  auto inside = Vec<T>{} == 0;
   for (int i = 0; i < rows; i++)
-    for (int64_t d = 0; d < width; d += kLanes<T>) {
-      const Vec<T> x = load(row(i) + d);
-      inside &= at_most(splat(low), x) & at_most(x, splat(high));
+    for (const T *at = row(i), *end = at + width; at < end; at += kLanes<T>) {
+      prefetch(at + ahead, 1);
+      inside &= (load(at) >= low) & (load(at) <= high);
     }
-  return !rows || inside == (1u << kLanes<T>)-1;
+  return reduce(inside, [](auto a, auto b) { return a & b; });
 }
 
 template <class T>
