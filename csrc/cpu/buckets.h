@@ -19,7 +19,7 @@ class Buckets {
       : K_(K),
         D_(x.cols),
         rectified_(rectified),
-        reader_(x, std::max<int64_t>({kQueue, 8 * K, kWindowBytes / (round_up(x.cols, kInts) * int(sizeof(T)))})),
+        reader_(x, std::max<int64_t>({kQueue, 16 * K, kWindowBytes / (round_up(x.cols, kInts) * int(sizeof(T)))})),
         waiting_(K * kStride),
         ends_(K),
         drain_(drain) {
@@ -77,7 +77,7 @@ class Buckets {
 
  private:
   // Waiting rows should still be in a near cache when they are summed, unless that leaves each bucket too few.
-  static constexpr int64_t kWindowBytes = 1 << 20;
+  static constexpr int64_t kWindowBytes = 2 << 20;
   static constexpr int W = kLanes<T>, kFull = 128, kPadding = Scattered<T, true>::kPadding;
   static constexpr int kStride = kFull + kTileRows + kPadding;
   int64_t K_, D_;
