@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 from operator import add
 
 import numpy as np
@@ -20,7 +21,7 @@ _CREEP, _MOMENTUM = 0.25, 0.9  # momentum sets in when a step gains this share o
 _FAR = 10  # a leap pays if a step gains this many times the least, and this many passes are left
 _MOST_RESEEDS = 5  # a component that keeps dying is left so: the data has no use for it
 
-Leap = Callable[[Chain, Evidence], Chain | None]
+Leap = Callable[[Chain, Evidence], Iterator[Chain]]
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,15 @@ class Fit:
     chain: Chain
     rule: Rule
     average: Average | None = None
-    reseeded: bool = False  # in the last update, so that the objective may have fallen
+    unsettled: bool = False  # the last objective says nothing of convergence: in a leap, or after re-seeding
 
     def batch_passes(
-        self, rows: Rows, ranks: Ranks, most: int, least_gain: float, leap: Leap | None
+        self, rows: Rows, ranks: Ranks, most: int, least_gain: float, leaps: list[Leap]
     ) -> Iterator[float]:
         """Where EM creeps, each step starts ahead of the last one's result, if that gains more than `least_gain`.
 
-        The first time that it has far to go, the step starts where `leap` lands, on the same condition.
+        While it has far to go, a step starts where the next of `leaps` lands, on the same condition. A leap's own
+        passes do not measure the objective, and repeat the last one.
         """
 
         def measure(chain: Chain, log_prior: Tensor | None) -> tuple[Chain, Evidence, float]:
@@ -73,7 +75,8 @@ class Fit:
         before, log_prior, last, gain = self.chain, None, -math.inf, math.inf
         landing: Chain | None = None
         reseeds = run = 0  # `run` counts the steps with momentum
-        for index in range(most):
+        indices = iter(range(most))
+        for index in indices:
             gained = False
             if run:
                 ahead = landing or self.rule.ahead(before, self.chain, min(run / (run + 1), _MOMENTUM))
@@ -85,14 +88,18 @@ class Fit:
                 run = int(objective - last > max(_CREEP * gain, least_gain))
             gain, last = objective - last, objective
             split = reseeds < _MOST_RESEEDS and index + 2 < most and reseed(evidence, start.rectified, index)
-            self.reseeded = bool(split)
+            self.unsettled = bool(split)
             if split:
                 reseeds, run, last, gain = reseeds + 1, 0, -math.inf, math.inf
             before, (self.chain, log_prior) = self.chain, self.rule.maximize(split or evidence, start)
             yield objective
+            due = (run or landing) and not split and gain > _FAR * least_gain and most - index > _FAR
             landing = None
-            if run and leap and gain > _FAR * least_gain and most - index > _FAR:
-                landing, leap = leap(self.chain, evidence), None
+            while due and leaps and not landing:
+                for chain in islice(leaps.pop(0)(self.chain, evidence), most - index - 3):
+                    next(indices)
+                    landing, run, self.unsettled = chain, 1, True
+                    yield objective
 
     def online_passes(
         self, rows: Rows, ranks: Ranks, most: int, step_size: float | None, rng: np.random.Generator

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from pyig import ops, store
 from pyig.models import start
-from pyig.models.annealing import Annealing
 from pyig.models.chain import Chain, Evidence
 from pyig.models.em import Average, Fit, expect
 from pyig.models.fitted import Fitted, as_parameter, generator_of
+from pyig.models.leaps import Leaps
 from pyig.models.ranks import Ranks
 from pyig.models.rows import Rows
 from pyig.models.rule import Rule
@@ -176,10 +176,13 @@ class Estimator(Fitted):
             return fit.online_passes(rows, ranks, self.max_iter, self.step_size, rng)
         # Who gives the parameters to start from gets EM's own steps, which can be compared with another program's.
         plain = warm or self.update == "paper" or getattr(self, "stds_init", None) is not None
-        # Annealing would wander from given means, and a stream cannot skip rows.
+        # A leap would wander from given means, and a stream cannot skip rows.
         free = getattr(self, "means_init", None) is None and None not in ranks.gather(rows.size)
-        leap = Annealing(fit.rule, rows, ranks, sizes, rng) if free else None
-        return fit.batch_passes(rows, ranks, self.max_iter, math.inf if plain else max(self.tol, 1e-6), leap)
+        leaps, least_gain = (
+            Leaps(fit.rule, rows, ranks, sizes, rng, self.tol),
+            math.inf if plain else max(self.tol, 1e-6),
+        )
+        return fit.batch_passes(rows, ranks, self.max_iter, least_gain, [leaps.anneal, leaps.relay] if free else [])
 
     def _run(
         self, fit: Fit, passes: Iterator[float], callback: Callable[[], object] | None
@@ -189,7 +192,7 @@ class Estimator(Fitted):
             history.append(objective)
             if callback is not None:
                 callback()
-            if abs(objective - history[-2]) < self.tol and not fit.reseeded:
+            if abs(objective - history[-2]) < self.tol and not fit.unsettled:
                 return history[1:], True
         return history[1:], False
 
@@ -209,7 +212,9 @@ class Estimator(Fitted):
 
         self._chain(torch.device("cpu"))
         ax = ax or pyplot.subplots(layout="constrained")[1]
-        ax.plot(range(1, self.n_iter_ + 1), self.history_, marker=".")
+        measured = np.diff(self.history_, prepend=-np.inf) != 0
+        measured[-1] = True
+        ax.plot(measured.nonzero()[0] + 1, np.array(self.history_)[measured], marker=".")
         ax.set(xlabel="step of EM", ylabel="objective (nats per row)", title=type(self).__name__)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         return ax

@@ -20,7 +20,6 @@ class Mixture(Estimator):
     ----------
     n_components : the number of components, K.
     max_iter, tol : EM stops after `max_iter` passes, or once the objective per row moves by less than `tol`.
-        On many rows, a slow fit also makes five passes' worth of quick steps on batches, which are not counted.
     n_init : fit this many times from different starts, and keep the best.
     update : "exact" solves each M-step; "paper" fills in the zeros with their expectations, and takes more passes.
     prior : the strength, in rows, of the prior that keeps dead and constant units finite. 0 turns it off.
@@ -37,7 +36,8 @@ class Mixture(Estimator):
     Attributes
     ----------
     weights_, means_, stds_ : (K,), (K, D) and (K, D), in float64; tensors if X was one.
-    history_ : the objective per row at each pass. In batch EM it is log-likelihood plus log prior.
+    history_ : the objective per row at each pass. In batch EM it is log-likelihood plus log prior. On many rows,
+        a slow fit takes several steps in most passes. Those do not measure it, and repeat the last value.
     lower_bound_, n_iter_, converged_ : the last objective, the number of passes, and whether `tol` was met.
     """
 

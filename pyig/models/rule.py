@@ -12,6 +12,7 @@ from pyig import ops
 from pyig.models.chain import Chain, Evidence
 
 _TRANSITION_COUNT = 0.01  # added to each transition, times the prior's strength
+_JUMP = 0.1  # a rectified unit whose deviation changes by more than this share gets no momentum
 _LOST = 0.1  # a component with fewer rows than this is re-seeded
 
 
@@ -46,9 +47,15 @@ class Rule:
 
         chances = map(scaled, [before.weights, *before.transitions], [now.weights, *now.transitions])
         weights, *transitions = (p / p.sum(-1, keepdim=True) for p in chances)
-        means = [new.lerp(old, -share) for old, new in zip(before.means, now.means, strict=True)]
-        layers = zip(before.stds, now.stds, self.priors, strict=True)
-        stds = [scaled(old, new).clamp_min_(self._floor(prior)) for old, new, prior in layers]
+        means, stds = [], []
+        for layer, (mean, std, prior) in enumerate(zip(now.means, now.stds, self.priors, strict=True)):
+            old_mean, old_std = before.means[layer], before.stds[layer]
+            means.append(mean.lerp(old_mean, -share))
+            stds.append(scaled(old_std, std).clamp_min_(self._floor(prior)))
+            if now.rectified[layer]:
+                # One firing moves a rare unit's mean and deviation far, and going on could turn it on for good.
+                jumped = (std / old_std).log_().abs_() > _JUMP
+                means[-1], stds[-1] = mean.where(jumped, means[-1]), std.where(jumped, stds[-1])
         return Chain(weights, transitions, means, stds, now.rectified)
 
     def _floor(self, prior: ops.Prior) -> float:

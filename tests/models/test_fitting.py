@@ -12,6 +12,7 @@ from sklearn import mixture
 from sklearn.metrics import adjusted_rand_score
 
 from pyig import GaussianMixture, LayerHMM, RectifiedMixture, check, reference
+from pyig.models.chain import Chain
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -290,3 +291,13 @@ def test_momentum_needs_under_half_the_passes_where_clusters_overlap(Mixture):
         assert np.diff(quick.history_).min() > -1e-6
         lead += quick.lower_bound_ - plain.lower_bound_
     assert lead > 0
+
+
+def test_rare_units_do_not_spoil_the_steps_with_momentum(monkeypatch):
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(6000, 4)) @ rng.normal(size=(4, 128)) + 0.5 * rng.normal(size=(6000, 128))
+    passes, expect = [], Chain.expect
+    monkeypatch.setattr(Chain, "expect", lambda *given: passes.append(0) or expect(*given))
+    for seed in range(3):
+        RectifiedMixture(24, max_iter=20, tol=0, random_state=seed).fit(np.maximum(0, y - 1))
+    assert len(passes) <= 63  # a step that is dropped costs a pass
