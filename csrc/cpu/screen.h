@@ -41,7 +41,7 @@ class Screen {
     // For one block of units, the non-zeros of all rows in order: (t, t²), and where the unit's weights are.
     Buffer<int32_t> features_, places_;
     int32_t ends_[kTileRows + 1] = {};
-    int64_t stride_;               // not a power of two, which would crowd one cache set
+    int64_t stride_;               // not a large power of two, which would crowd one cache set
     Buffer<uint32_t> costs_;       // (row, padded K)
     Vec<float> slack_[kTileRows];  // a row's bound is the ceiling and the sum of these, less cost / per_nat
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import add
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ _ANCHOR = 4  # rows
 _BLOCK = 128, 2**25
 # The blocks' statistics are (1 + blocks) / 2 steps old on average. A lead times its span of more than that diverges.
 _BLOCKS, _LEAD, _SPAN = 3, 1.0, 2
+_UNEVEN = 0.5  # by chance, a block's counts are off by under a tenth of its rows
 
 
 @dataclass(frozen=True)
@@ -73,18 +75,23 @@ class Leaps:
                 chains.append(chain)
             yield chain
             objective = float(evidence.log_likelihood + log_prior) / float(evidence.weight)
-            if not abs(objective - last) > 2 * self.tol:
+            # Rows whose clusters repeat in step with the blocks would renew each component only once a pass.
+            uneven = float(
+                (_BLOCKS * blocks[0].layers[0].count - evidence.layers[0].count).abs().sum() / evidence.weight
+            )
+            if uneven > _UNEVEN or not abs(objective - last) > 2 * self.tol:
                 return
             last, falls = objective, falls + (objective < last)
 
     def _most_batches(self, chain: Chain, rows_a_component: int, work: int) -> float:
-        work *= 1 if chain.weights.is_cpu else 64
+        work *= 1 if all(self.ranks.gather(chain.weights.is_cpu)) else 64
         entries = sum(mean.numel() for mean in chain.means)
         return sum(self.sizes) / max(rows_a_component * max(map(len, chain.means)), work // (entries + 128))
 
     @cached_property
     def _offset(self) -> int:
-        return sum(self.ranks.gather(self.rows.size or 0)[: self.ranks.rank])
+        lengths: list[Any] = self.ranks.gather(self.rows.size)
+        return sum(lengths[: self.ranks.rank])
 
     def _expect(self, chain: Chain, first: int, n: int) -> Evidence:
         batches = self.rows.batches(chain.batch_rows(), (first - self._offset) % n, n)

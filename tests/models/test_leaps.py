@@ -83,6 +83,12 @@ def test_incremental_passes_get_further_than_as_many_whole_ones(x, kind, monkeyp
     assert np.mean(leads) > 0.01
 
 
+def test_rows_in_step_with_the_blocks_end_incremental_em(x, landings):
+    periodic = x + 20 * (np.arange(len(x), dtype=np.float32) % 3)[:, None]
+    GaussianMixture(24, max_iter=30, tol=1e-6, random_state=0).fit(periodic)
+    assert len(landings["relay"]) == 1
+
+
 @pytest.mark.parametrize("most", [14, 19, 24])
 def test_leaps_stay_within_max_iter_and_end_on_a_measured_pass(x, landings, most):
     calls = []
