@@ -178,10 +178,8 @@ class Estimator(Fitted):
         plain = warm or self.update == "paper" or getattr(self, "stds_init", None) is not None
         # A leap would wander from given means, and a stream cannot skip rows.
         free = getattr(self, "means_init", None) is None and None not in ranks.gather(rows.size)
-        leaps, least_gain = (
-            Leaps(fit.rule, rows, ranks, sizes, rng, self.tol),
-            math.inf if plain else max(self.tol, 1e-6),
-        )
+        leaps = Leaps(fit.rule, rows, ranks, sizes, rng, self.tol)
+        least_gain = math.inf if plain else max(self.tol, 1e-6)
         return fit.batch_passes(rows, ranks, self.max_iter, least_gain, [leaps.anneal, leaps.relay] if free else [])
 
     def _run(

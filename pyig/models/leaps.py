@@ -76,10 +76,8 @@ class Leaps:
             yield chain
             objective = float(evidence.log_likelihood + log_prior) / float(evidence.weight)
             # Rows whose clusters repeat in step with the blocks would renew each component only once a pass.
-            uneven = float(
-                (_BLOCKS * blocks[0].layers[0].count - evidence.layers[0].count).abs().sum() / evidence.weight
-            )
-            if uneven > _UNEVEN or not abs(objective - last) > 2 * self.tol:
+            off = _BLOCKS * blocks[0].layers[0].count - evidence.layers[0].count
+            if off.abs().sum() > _UNEVEN * evidence.weight or not abs(objective - last) > 2 * self.tol:
                 return
             last, falls = objective, falls + (objective < last)
 
