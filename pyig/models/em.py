@@ -19,6 +19,7 @@ from pyig.models.rule import Rule, reseed
 _DECAY, _PATIENCE = 0.6, 5  # after t batches, the step is (1 + (t - 1) / patience) ** -decay
 _CREEP, _MOMENTUM = 0.25, 0.9  # momentum sets in when a step gains this share of the last one's gain, and grows to this
 _FAR = 10  # a leap pays if a step gains this many times the least, and this many passes are left
+_LEAST_TOLERANCE, _OF_CHANCE = 1e-3, 0.02
 _MOST_RESEEDS = 5  # a component that keeps dying is left so: the data has no use for it
 
 Leap = Callable[[Chain, Evidence], Iterator[Chain]]
@@ -38,6 +39,12 @@ class Average:
         step *= n / full  # a short batch counts for its size
         mean = self.evidence * (1 - step) + evidence * (step / n)
         return Average(mean, seen, full)
+
+
+def default_tolerance(chain: Chain, rows: int) -> float:
+    """Chance alone gives each parameter half a nat, over all rows. Far smaller gains do nothing for other rows."""
+    by_chance = sum(mean.numel() for mean in chain.means) / rows  # a unit has two parameters
+    return max(_LEAST_TOLERANCE, _OF_CHANCE * by_chance)
 
 
 def expect(chain: Chain, batches: Iterable[Batch], rows: Rows, ranks: Ranks) -> Evidence:

@@ -18,7 +18,7 @@ from torch import Tensor
 from pyig import ops, store
 from pyig.models import start
 from pyig.models.chain import Chain, Evidence
-from pyig.models.em import Average, Fit, expect
+from pyig.models.em import Average, Fit, default_tolerance, expect
 from pyig.models.fitted import Fitted, as_parameter, generator_of
 from pyig.models.leaps import Leaps
 from pyig.models.ranks import Ranks
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_iter": (lambda v: isinstance(v, Integral) and int(v) >= 1, "a positive integer"),
     "n_init": (lambda v: isinstance(v, Integral) and int(v) >= 1, "a positive integer"),
-    "tol": (lambda v: isinstance(v, Real) and float(v) >= 0, "a number, 0 or more"),
+    "tol": (lambda v: v is None or (isinstance(v, Real) and float(v) >= 0), "None or a number, 0 or more"),
     "prior": (lambda v: v is None or (isinstance(v, Real) and 0 <= float(v) < math.inf), "a strength, 0 or more"),
     "min_std": (lambda v: isinstance(v, Real) and 0 <= float(v) < math.inf, "a number, 0 or more"),
     "step_size": (lambda v: v is None or (isinstance(v, Real) and 0 < float(v) <= 1), "None or a number in (0, 1]"),
@@ -46,7 +46,7 @@ _RESULTS = ("converged_", "n_iter_", "history_", "lower_bound_", "n_features_in_
 class Estimator(Fitted):
     n_components: Any
     max_iter: int
-    tol: float
+    tol: float | None
     n_init: int
     update: str
     prior: float | None
@@ -85,13 +85,14 @@ class Estimator(Fitted):
         for _ in range(1 if warm else self.n_init):
             fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)
             fit.average = fit.average if self.algorithm == "online" else None
-            history, converged = self._run(fit, self._passes(fit, rows, ranks, sizes, rng, warm), callback)
+            tol = default_tolerance(fit.chain, sum(sizes)) if self.tol is None else self.tol
+            history, converged = self._run(fit, self._passes(fit, rows, ranks, sizes, rng, warm, tol), tol, callback)
             if best is None or history[-1] > best[1][-1]:
                 best = fit, history, converged
         assert best is not None
         fit, history, converged = best
-        if not converged and self.tol > 0:
-            message = f"EM had not settled to tol={self.tol} after {self.max_iter} passes. Raise max_iter or tol."
+        if not converged and tol > 0:
+            message = f"EM had not settled to tol={tol:.3g} after {self.max_iter} passes. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         self._keep(fit, X, rows, history, converged)
         self._rows_seen = float(sum(sizes))
@@ -170,7 +171,7 @@ class Estimator(Fitted):
         return Fit(chain, self._rule(priors), average)
 
     def _passes(
-        self, fit: Fit, rows: Rows, ranks: Ranks, sizes: list[int], rng: np.random.Generator, warm: bool
+        self, fit: Fit, rows: Rows, ranks: Ranks, sizes: list[int], rng: np.random.Generator, warm: bool, tol: float
     ) -> Iterator[float]:
         if self.algorithm == "online":
             return fit.online_passes(rows, ranks, self.max_iter, self.step_size, rng)
@@ -178,19 +179,19 @@ class Estimator(Fitted):
         plain = warm or self.update == "paper" or getattr(self, "stds_init", None) is not None
         # A leap would wander from given means, and a stream cannot skip rows.
         free = getattr(self, "means_init", None) is None and None not in ranks.gather(rows.size)
-        leaps = Leaps(fit.rule, rows, ranks, sizes, rng, self.tol)
-        least_gain = math.inf if plain else max(self.tol, 1e-6)
+        leaps = Leaps(fit.rule, rows, ranks, sizes, rng, tol)
+        least_gain = math.inf if plain else max(tol, 1e-6)
         return fit.batch_passes(rows, ranks, self.max_iter, least_gain, [leaps.anneal, leaps.relay] if free else [])
 
     def _run(
-        self, fit: Fit, passes: Iterator[float], callback: Callable[[], object] | None
+        self, fit: Fit, passes: Iterator[float], tol: float, callback: Callable[[], object] | None
     ) -> tuple[list[float], bool]:
         history = [-math.inf]
         for objective in passes:
             history.append(objective)
             if callback is not None:
                 callback()
-            if abs(objective - history[-2]) < self.tol and not fit.unsettled:
+            if abs(objective - history[-2]) < tol and not fit.unsettled:
                 return history[1:], True
         return history[1:], False
 

@@ -30,7 +30,7 @@ class LayerHMM(Estimator):
         *,
         family: str | Sequence[str] = "rectified",
         max_iter: int = 100,
-        tol: float = 1e-3,
+        tol: float | None = None,
         n_init: int = 1,
         update: str = "exact",
         prior: float | None = 1.0,

@@ -20,6 +20,7 @@ class Mixture(Estimator):
     ----------
     n_components : the number of components, K.
     max_iter, tol : EM stops after `max_iter` passes, or once the objective per row moves by less than `tol`.
+        By default that is 0.02 K D / N, and at least 0.001: smaller gains hardly change the score of other rows.
     n_init : fit this many times from different starts, and keep the best.
     update : "exact" solves each M-step; "paper" fills in the zeros with their expectations, and takes more passes.
     prior : the strength, in rows, of the prior that keeps dead and constant units finite. 0 turns it off.
@@ -49,7 +50,7 @@ class Mixture(Estimator):
         n_components: int = 1,
         *,
         max_iter: int = 100,
-        tol: float = 1e-3,
+        tol: float | None = None,
         n_init: int = 1,
         update: str = "exact",
         prior: float | None = 1.0,

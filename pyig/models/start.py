@@ -1,20 +1,20 @@
-"""Where EM starts: k-means on a bounded sample of the whole, and the prior that those clusters suggest."""
-
-from functools import reduce
-from operator import add
+"""Where EM starts: clusters of a bounded sample of the whole, and the prior that they suggest."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyig import ops
-from pyig.models import kmeans
+from pyig.models import seeds
 from pyig.models.chain import Chain, Evidence
+from pyig.models.joining import join_down
 from pyig.models.ranks import Ranks
 from pyig.models.rows import Batch, Rows, concatenate
 from pyig.models.rule import Rule
 from pyig.ops import checks
 from pyig.ops.backend import result_dtype
+
+_GROUP = 256  # centres whose rows are summed together, which bounds the matrix of memberships
 
 
 def begin(
@@ -27,21 +27,29 @@ def begin(
     min_std: float,
     rng: np.random.Generator,
 ) -> tuple[Chain, list[ops.Prior]]:
-    """Start from the rows nearest to `centres`, or to those of k-means. `sizes` are the ranks' numbers of rows."""
+    """Start from the rows nearest to `centres`, or from clusters of its own. `sizes` are the ranks' numbers of rows."""
     layers, weight = _draw_sample(rows, sizes, max(K), rectified, ranks, rng)
-    with rows.explained(rectified):
-        if centres is None:
-            found = [kmeans.find_centres(x, weight, k, min_std, rng).cpu() for x, k in zip(layers, K, strict=True)]
-            centres = [c.to(rows.device) for c in ranks.gather(found)[0]]
-        stats = list(map(_cluster_stats, layers, [weight] * len(K), centres, rectified))
-        if not all(s.count.sum() > 0 for s in stats):  # how a GPU reports a bad value
+
+    def find(layer: int) -> tuple[Tensor, ops.Stats]:
+        x, family = layers[layer], rectified[layer]
+        around = seeds.choose_seeds(x, weight, K[layer], rng) if centres is None else centres[layer]
+        stats = _cluster_stats(x, weight, around, family)
+        if not stats.count.sum() > 0:  # how a GPU reports a bad value
             raise ValueError("The statistics of X are not finite.")
+        if len(around) == K[layer]:
+            return around, stats
+        around, stats = join_down(x, weight, around, stats, K[layer], family, _choose_prior(stats, x.dtype), min_std)
+        around, count, moments = ranks.first([around, stats.count, stats.moments])
+        return around, ops.Stats(count, moments, stats.log_likelihood)
+
+    with rows.explained(rectified):
+        means, stats = map(list, zip(*map(find, range(len(K))), strict=True))
     priors = list(map(_choose_prior, stats, (x.dtype for x in layers)))
     no_pairs = [stats[0].count.new_zeros(K[i : i + 2]) for i in range(len(K) - 1)]
-    stds = [prior.variance.sqrt().expand_as(c) for prior, c in zip(priors, centres, strict=True)]
+    stds = [prior.variance.sqrt().expand_as(c) for prior, c in zip(priors, means, strict=True)]
     # The start always has its prior: within a sample's cluster, many units are constant by chance.
     rule = Rule(priors, 1.0, "exact", min_std)
-    chain, _ = rule.maximize(Evidence(stats, no_pairs), Chain(stats[0].count, no_pairs, centres, stds, rectified))
+    chain, _ = rule.maximize(Evidence(stats, no_pairs), Chain(stats[0].count, no_pairs, means, stds, rectified))
     return chain, priors
 
 
@@ -49,7 +57,8 @@ def _draw_sample(
     rows: Rows, sizes: list[int], K: int, rectified: list[bool], ranks: Ranks, rng: np.random.Generator
 ) -> Batch:
     """The same rows on every rank, and the same that one process would draw from all the shards in order."""
-    chosen = np.sort(rng.choice(sum(sizes), min(sum(sizes), max(8192, 32 * K)), replace=False, shuffle=False))
+    N, most = sum(sizes), max(8192, 32 * K)
+    chosen = np.sort(rng.choice(N, most, replace=False, shuffle=False)) if most < N else np.arange(N)
     chosen -= sum(sizes[: ranks.rank])
     chosen = chosen[(chosen >= 0) & (chosen < sizes[ranks.rank])]
     if not ranks.together:
@@ -68,17 +77,20 @@ def _moved(batch: Batch, device: torch.device) -> Batch:
 
 def _cluster_stats(x: Tensor, weight: Tensor | None, centres: Tensor, rectified: bool) -> ops.Stats:
     """The statistics of each centre's nearest rows."""
-    spheres = kmeans.spheres(centres, kmeans.spread(centres) / 4)
-    step = max(1, 2**21 // len(centres))  # bounds the matrix of memberships
+    K, nearest = len(centres), seeds.spheres(centres, seeds.spread(centres) / 4).assign(x).index[:, None]
+    shares = torch.ones_like(nearest, dtype=result_dtype(x)) if weight is None else weight[:, None].to(result_dtype(x))
 
-    def gather(first: int) -> ops.Stats:
-        part = x[first : first + step]
-        members = part.new_zeros(len(part), len(centres), dtype=result_dtype(x))
-        shares = members.new_ones(len(part)) if weight is None else weight[first : first + step].to(members.dtype)
-        members.scatter_(1, spheres.assign(part).index[:, None], shares[:, None])
-        return ops.weighted_stats(part, members, rectified)
+    def gather(x: Tensor, nearest: Tensor, shares: Tensor, K: int) -> ops.Stats:
+        return ops.weighted_stats(x, shares.new_zeros(len(x), K).scatter_(1, nearest, shares), rectified)
 
-    return reduce(add, map(gather, range(0, len(x), step)))
+    if K <= _GROUP:
+        return gather(x, nearest, shares, K)
+    groups, parts = nearest[:, 0].cpu().numpy() // _GROUP, []
+    for first in range(0, K, _GROUP):
+        own = np.flatnonzero(groups == first // _GROUP)
+        parts.append(gather(seeds.rows_of(x, own), nearest[own] - first, shares[own], min(_GROUP, K - first)))
+    count, moments = torch.cat([s.count for s in parts]), torch.cat([s.moments for s in parts], 1)
+    return ops.Stats(count, moments, parts[0].log_likelihood)
 
 
 def _choose_prior(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
@@ -86,19 +98,18 @@ def _choose_prior(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
 
     The variance of all rows pooled would blur narrow clusters that lie far apart.
     """
-    n = stats.count.sum()
-    firings = stats.positives.sum(0)
-    of_zeros = stats.mean**2 * stats.positives * stats.zeros / stats.count[:, None].clamp_min(1e-300)
-    within = (stats.scatter + of_zeros).sum(0) / n
-    size = (stats.mean**2 * stats.positives).sum(0) / n
+    zeros, positives, mean, scatter = stats.moments
+    squares = mean * mean * positives
+    of_zeros = squares * zeros / stats.count.clamp_min(1e-300).unsqueeze(1)
+    n = float(stats.count.sum())
+    rate, within, size = (sums.sum(0).cpu().numpy() / n for sums in (positives, scatter + of_zeros, squares))
     # A unit that is constant, but for rounding, or that rarely fires says nothing of its scale.
     rounding = 1e-16 if dtype == torch.float32 or dtype.itemsize < 4 else 1e-30
-    known = (within > rounding * size) & (firings >= (0.01 * n).clamp_max(30))
+    known = (within > rounding * size) & (rate >= min(0.01, 30 / n))
     if known.any():
-        layer = within[known].median()
+        layer = np.sort(within[known])[(known.sum() - 1) // 2]
     else:  # every row sits on its centre
-        values = stats.mean * (stats.positives > 0)
-        present = values[stats.count > 0]
-        layer = 1e-6 * (present - present[0]).square().mean() + within.mean()
-        layer = layer if layer > rounding * size.mean() else 1e-6 * size.mean() if size.any() else n.new_ones(())
-    return ops.Prior(torch.where(known, within, layer), firings / n + 1e-3)
+        present = (mean * (positives > 0))[stats.count > 0]
+        layer = 1e-6 * float((present - present[0]).square().mean()) + within.mean()
+        layer = layer if layer > rounding * size.mean() else 1e-6 * size.mean() if size.any() else 1.0
+    return ops.Prior(mean.new_tensor(np.where(known, within, layer)), mean.new_tensor(rate + 1e-3))

@@ -104,13 +104,13 @@ def backend_for(device: torch.device) -> Backend:
             raise RuntimeError(reason)
         stream, empty = torch.cuda.current_stream(device), partial(torch.empty, dtype=torch.uint8, device=device)
         return Backend(import_module("pyig.ops._cuda"), (0, stream.device_index, stream.cuda_stream, empty))
-    name = _chosen.get()
-    return Backend(_cpu_kernels(name), _EMULATED_CONTEXT if name == EMULATED else (torch.get_num_threads(), 0, 0, None))
+    return Backend(_cpu_kernels(EMULATED), _EMULATED_CONTEXT) if _chosen.get() == EMULATED else host_backend()
 
 
-def host_kernels() -> ModuleType:
+def host_backend() -> Backend:
     """The CPU back end, for work that stays on the host whatever the device."""
-    return _cpu_kernels(None if _chosen.get() == EMULATED else _chosen.get())
+    name = _chosen.get()
+    return Backend(_cpu_kernels(None if name == EMULATED else name), (torch.get_num_threads(), 0, 0, None))
 
 
 def matrix(tensor: Tensor) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, doubles, host_kernels
+from pyig.ops.backend import backend_for, doubles, host_backend, pointer
 from pyig.ops.library import register
 
 
@@ -112,10 +112,17 @@ def empty_maximum(like: Tensor, K: int, D: int) -> Maximum:
     return Maximum(*[like.new_empty(size, dtype=torch.float64) for size in (K, (K, D), (K, D), ())])
 
 
-def join_clusters(stats: Stats, neighbours: Tensor, joins: int, least_variance: float) -> Tensor:
-    """Join Gaussian clusters that `neighbours` (K, n) links, losing the least likelihood. Gives means on the CPU."""
-    count, moments, neighbours = stats.count.to("cpu", copy=True), stats.moments.to("cpu", copy=True), neighbours.cpu()
-    kept = torch.empty_like(count, dtype=torch.bool)
-    links = neighbours.data_ptr(), neighbours.shape[1]
-    host_kernels().join_clusters(describe(count, moments), *links, least_variance, joins, kept.data_ptr())
-    return moments[2, kept]
+def join_clusters(
+    stats: Stats, rectified: bool, usual: Tensor, least_variance: float, neighbours: Tensor, joins: int
+) -> tuple[Stats, Tensor]:
+    """Join clusters that `neighbours` (K, n) links, on the host. Gives those that are left, and their old indices."""
+    device = stats.count.device
+    count, moments = stats.count.to("cpu", copy=True), stats.moments.to("cpu", copy=True)
+    usual, neighbours, kept = usual.cpu(), neighbours.cpu(), torch.empty_like(count, dtype=torch.bool)
+    kernels, context = host_backend()
+    clusters = describe(count, moments), rectified, pointer(usual), least_variance
+    kernels.join_clusters(context, *clusters, pointer(neighbours), neighbours.shape[1], joins, pointer(kept))
+    left = kept.nonzero()[:, 0]
+    return Stats(count[left].to(device), moments.index_select(1, left).to(device), stats.log_likelihood), left.to(
+        device
+    )

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pyig import GaussianMixture, LayerHMM, RectifiedMixture
-from pyig.models import kmeans
+from pyig.models import seeds
 from pyig.models.leaps import Leaps
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -44,7 +44,7 @@ def test_annealing_gets_further_than_whole_passes_that_read_as_many_rows(x, kind
 def test_a_cluster_that_most_batches_miss_is_kept(x, landings, monkeypatch, weight):
     x = x.copy()
     x[::2500] = 5 + 0.5 * np.random.default_rng(0).normal(size=(60, 32))
-    monkeypatch.setattr(kmeans, "find_centres", lambda *_: torch.tensor(x[:24]).double())  # the first is a rare row
+    monkeypatch.setattr(seeds, "choose_seeds", lambda *_: torch.tensor(x[:24]).double())  # the first is a rare row
     model = GaussianMixture(24, max_iter=30, random_state=0).fit(x, sample_weight=weight)
     assert len(landings["anneal"]) == 5
     for chains in landings.values():

@@ -1,0 +1,52 @@
+"""From too many clusters to K, by joining those that lose the least likelihood as one."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyig import ops
+from pyig.ops.stats import join_clusters
+
+_SHRINK = 1.45  # a round leaves about this many times fewer clusters
+_ROUND_COMPONENTS, _ROUND_ROWS = 8, 4096  # so many of either hide one more round's overhead
+_FEW = 24  # so many clusters are all each other's neighbours
+_NEIGHBOURS = 4  # so that the links can join any five clusters into one
+
+
+def join_down(
+    x: Tensor,
+    weight: Tensor | None,
+    seeds: Tensor,
+    stats: ops.Stats,
+    K: int,
+    rectified: bool,
+    prior: ops.Prior,
+    min_std: float,
+) -> tuple[Tensor, ops.Stats]:
+    """Give the seeds and statistics of the K that are left. Between rounds, a step of EM lets rows change sides."""
+    rounds = min(math.ceil(math.log(len(seeds) / K, _SHRINK)), 1 + K // _ROUND_COMPONENTS + len(x) // _ROUND_ROWS)
+    for size in np.rint(K * (len(seeds) / K) ** (np.arange(rounds)[::-1] / rounds)).astype(int).tolist():
+        stats, left = join_clusters(stats, rectified, prior.variance, min_std**2, _neighbours(stats), len(seeds) - size)
+        seeds = seeds[left]
+        if size > K:
+            stds = prior.variance.sqrt().expand_as(seeds)
+            log_weight, mean, std, _ = ops.maximize(stats, seeds, stds, rectified, prior=prior, min_std=min_std)
+            stats = ops.mixture_stats(x, log_weight, mean, std, rectified, weight)
+    return seeds, stats
+
+
+def _neighbours(stats: ops.Stats) -> Tensor:
+    """Each cluster's few closest others: by distance, and by Ward's measure, which favours the light ones."""
+    if len(stats.count) <= _FEW:
+        return torch.arange(len(stats.count)).repeat(len(stats.count), 1)
+    lightness, found = 1 / (stats.count + 1e-9), []
+    mean = stats.mean * (stats.positives / stats.count.clamp_min(1e-300)[:, None])
+    centred = mean - mean[0]
+    for first in range(0, len(mean), 1024):
+        squares = torch.cdist(centred[first : first + 1024], centred).square_()
+        squares.diagonal(first).fill_(math.inf)
+        ward = squares / (lightness[first : first + 1024, None] + lightness)
+        found.append(torch.stack([squares, ward], 1).topk(_NEIGHBOURS, largest=False).indices.flatten(1))
+    return torch.cat(found)

@@ -1,0 +1,93 @@
+"""The rows that the first clusters form around. Distances are found where the rows are, and choices on the host."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy.spatial.distance import cdist
+from torch import Tensor
+
+from pyig import ops
+from pyig.ops.checks import MOST_COMPONENTS
+
+_ROWS_A_SEED = 8
+_LITTLE_WORK = 2**18  # values times seeds, below which a kernel's call costs more than it saves
+
+
+def choose_seeds(x: Tensor, weight: Tensor | None, K: int, rng: np.random.Generator) -> Tensor:
+    """Up to 4 K rows, since K alone often leave two clusters under one seed.
+
+    Half lie far apart, which finds rare clusters. The others are drawn by chance, and so fall where most rows are.
+    """
+    if K == 1:
+        return x[:1].double()
+    some = rng.permutation(len(x))[: max(2048, 8 * K)]
+    chances = np.ones(len(x)) if weight is None else weight.cpu().numpy()
+    rows = some[_far_apart(rows_of(x, some), chances[some], min(2 * K + 2, MOST_COMPONENTS), rng)]
+    more = min(4 * K, len(x) // _ROWS_A_SEED, MOST_COMPONENTS) - len(rows)
+    return rows_of(x, np.concatenate([rows, _draw(chances, max(more, 0), rng)])).double()
+
+
+def spheres(centres: Tensor, radius: float) -> ops.Packed:
+    """Round Gaussians that score -(distance / radius)² / 2."""
+    log_weight = centres.new_full(centres.shape[:1], centres.shape[1] * math.log(radius * math.sqrt(2 * math.pi)))
+    return ops.Packed(log_weight, centres, torch.full_like(centres, radius), rectified=False)
+
+
+def spread(x: Tensor) -> float:
+    """The typical deviation of a unit, or 1 if nothing varies."""
+    moved = x.double() - x[0].double()  # exactly 0 for a constant unit
+    deviation = float(moved.dist(moved.mean(0))) / moved.numel() ** 0.5
+    return deviation if deviation > 0 else 1.0
+
+
+def _draw(odds: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    edges = (odds.astype(np.float64) + 1e-300).cumsum()
+    return edges[:-1].searchsorted(edges[-1] * rng.random(n))
+
+
+def _far_apart(x: Tensor, chances: np.ndarray, K: int, rng: np.random.Generator) -> list[int]:
+    """Greedy k-means++.
+
+    Candidates are drawn and scored for several centres at once, which is many times faster than one pass over the
+    rows for each. One that lies close to a better one is passed over, which keeps two centres out of one cluster.
+    """
+    distances_to, weight = _ruler(x, K), (chances / chances.sum()).astype(np.float32)
+
+    rows = _draw(weight, 1, rng)
+    chosen, nearest = rows.tolist(), distances_to(rows)
+    while len(chosen) < K:
+        n = min(K - len(chosen), 1 + len(chosen) // 2, 32)
+        rows = _draw(nearest[:, 0] * weight, 2 * n + 2, rng)
+        distances = distances_to(rows)
+        close, barred, best = distances[rows] < nearest[rows] / 2, np.zeros(len(rows), bool), list[int]()
+        np.minimum(distances, nearest, out=distances)
+        for one in np.einsum("n,nc", weight, distances).argsort(stable=True):  # BLAS would start threads of its own
+            if len(best) < n and not barred[one]:
+                best.append(one)
+                barred |= close[:, one]
+        chosen += rows[best].tolist()
+        nearest = distances.T[best].min(0)[:, None]
+    return chosen
+
+
+def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
+    """Gives the (N, n) squared distances to n of the rows, in some unit, in the way that is fastest for K seeds."""
+    if x.numel() * min(K, 64) < _LITTLE_WORK:
+        host = x.double().cpu().numpy()
+        return lambda rows: cdist(host[rows], host, "sqeuclidean").T
+    radius = spread(x) / 32  # scores are good to a thousandth of a nat, so a small radius tells near rows apart
+
+    def by_kernel(rows: np.ndarray) -> np.ndarray:
+        return np.abs(spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).cpu().numpy())
+
+    if len(x) > min(2 * K, 2048):
+        return by_kernel
+    table = by_kernel(np.arange(len(x)))
+    return lambda rows: table[rows].T
+
+
+def rows_of(x: Tensor, rows: np.ndarray) -> Tensor:
+    readable = x if x.dtype.is_signed or x.itemsize == 1 else x.double()
+    return readable.index_select(0, torch.from_numpy(rows).to(x.device))

@@ -1,0 +1,65 @@
+"""The start finds the clusters that EM could not reach by itself, and the default stop loses little."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn import mixture
+from sklearn.metrics import adjusted_rand_score
+
+from pyig import GaussianMixture, RectifiedMixture, check, reference
+from pyig.models import start
+
+
+def test_many_separate_clusters_are_all_found():
+    x, log_weight, mean, std = check.draw_mixture(20_000, 24, 60, False, 6)
+    found = GaussianMixture(60, random_state=0).fit_predict(x)
+    assert adjusted_rand_score(reference.assign(x, log_weight, mean, std, False).index, found) > 0.99
+
+
+def test_stray_rows_do_not_each_take_a_component():
+    generator = torch.Generator().manual_seed(0)
+    x = check.draw_mixture(4000, 32, 24, False, 1)[0]
+    x[:20] += 12 * torch.randn(20, 32, generator=generator)
+    assert (GaussianMixture(24, random_state=0).fit(x).weights_ * len(x) < 5).sum() <= 3
+
+
+def test_clusters_that_differ_in_width_are_told_apart_better_than_by_k_means():
+    ours, theirs = [], []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        centres = np.concatenate([np.tile(3 * rng.normal(size=(4, 32)), (2, 1)), 0.5 * rng.normal(size=(4, 32))])
+        labels = rng.integers(12, size=9000)
+        x = centres[labels] + np.repeat([1, 3, 0.3], 4)[labels, None] * rng.normal(size=(9000, 32))
+        peer = mixture.GaussianMixture(12, covariance_type="diag", random_state=seed)
+        ours.append(adjusted_rand_score(labels, GaussianMixture(12, random_state=seed).fit_predict(x)))
+        theirs.append(adjusted_rand_score(labels, peer.fit_predict(x)))
+    assert np.mean(ours) > 0.88 > np.mean(theirs) + 0.1
+
+
+def test_a_silent_cluster_is_not_joined_with_a_narrow_one_far_away():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(4, size=5000)
+    x = np.maximum(0, np.array([-1000, 1000, 1012, 1024])[labels] + rng.normal(size=5000))[:, None]
+    assert adjusted_rand_score(labels, RectifiedMixture(4, random_state=0).fit_predict(x)) > 0.99
+
+
+@pytest.mark.parametrize("K", [5, 600])
+def test_each_centre_starts_from_its_own_weighted_rows(K, rectified):
+    generator = torch.Generator().manual_seed(0)
+    centres, labels = 1000 * torch.rand(K, 8, generator=generator).double(), torch.arange(3000) % (K - 1)
+    x, weight = (centres[labels] + torch.randn(3000, 8, generator=generator)).relu(), 1 + torch.arange(3000.0) % 7
+    stats = start._cluster_stats(x, weight, centres, rectified)
+    wanted = reference.weighted_stats(x, torch.eye(K)[labels] * weight[:, None], rectified)
+    torch.testing.assert_close((stats.count, stats.moments[:, :-1]), (wanted.count, wanted.moments[:, :-1]))
+    assert stats.count[-1] == 0
+
+
+def test_the_default_tolerance_saves_passes_at_little_cost_to_other_rows():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(12_000, 8)) @ rng.normal(size=(8, 128)) + rng.normal(size=(12_000, 128))
+    x, held_out = np.split(y.astype(np.float32), [8000])
+    early, late = ([GaussianMixture(48, tol=tol, random_state=s).fit(x) for s in range(4)] for tol in (None, 1e-3))
+    assert all(model.converged_ for model in early)
+    assert sum(model.n_iter_ for model in early) < 0.7 * sum(model.n_iter_ for model in late)
+    scores = np.array([[model.score(held_out) for model in models] for models in (early, late)])
+    assert np.mean(scores[1] - scores[0]) < np.ptp(scores[1]) / 2  # the seed matters more
