@@ -15,7 +15,8 @@ struct alignas(64) Block {
 
   template <bool Rectified>
   PYIG_INLINE Sums at(int i, double weight) const {
-    return {Rectified ? zeros[i] : 0.0, Rectified ? positives[i] : weight, first[i], second[i]};
+    const double off = Rectified ? zeros[i] : 0.0;
+    return {off, Rectified && off != 0 ? positives[i] : weight, first[i], second[i]};  // the total is more exact
   }
 };
 

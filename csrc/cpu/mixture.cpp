@@ -52,22 +52,25 @@ void absorb(const Stats stats, const Group& group) {
   });
   group.sum(blocks, 0, n);
   // The running mean is a poor centre when it rests on few rows. Then the squares cancel, and those units are
-  // summed again about their own mean.
-  T cancelled[Group::kUnits];
-  std::fill_n(cancelled, round_up(n, W), T(0));
-  each([&](auto& block, int64_t at, double weight) {
-    PYIG_VECTORISE for (int i = 0; i < n; i++) {
-      const T between = block.first[i] * shift(block, i, weight);
-      cancelled[i] += between > 8 * (block.second[i] - between + T(stats.get(at + i).scatter)) ? T(1) : T(0);
-    }
-  });
-  for (int begin = 0, end = 0; begin < n; begin = end += W) {
-    while (end < n && nonzero(load(cancelled + end))) end += W;
-    if (begin == end) continue;
-    each([&](auto& block, int64_t, double weight) {
-      PYIG_VECTORISE for (int i = begin; i < end; i++) block.centre[i] += shift(block, i, weight);
+  // summed again about their own mean. A constant unit's roundings all fall one way, so it may need that twice.
+  bool again = true;
+  for (int turn = 0; turn < 2 && std::exchange(again, false); turn++) {
+    T cancelled[Group::kUnits];
+    std::fill_n(cancelled, round_up(n, W), T(0));
+    each([&](auto& block, int64_t at, double weight) {
+      PYIG_VECTORISE for (int i = 0; i < n; i++) {
+        const T between = block.first[i] * shift(block, i, weight);
+        cancelled[i] += between > 8 * (block.second[i] - between + T(stats.get(at + i).scatter)) ? T(1) : T(0);
+      }
     });
-    group.sum(blocks, begin, end);
+    for (int begin = 0, end = 0; begin < n; begin = end += W) {
+      while (end < n && nonzero(load(cancelled + end))) end += W;
+      if (begin == end) continue;
+      each([&](auto& block, int64_t, double weight) {
+        PYIG_VECTORISE for (int i = begin; i < end; i++) block.centre[i] += shift(block, i, weight);
+      });
+      group.sum(blocks, begin, end), again = true;
+    }
   }
   each([=](const auto& block, int64_t at, double weight) {
     PYIG_VECTORISE for (int i = 0; i < n; i++) stats.set(

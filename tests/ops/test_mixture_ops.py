@@ -143,6 +143,14 @@ def test_constant_units(backend, rectified):
     assert check.weighted_stats_error(x, weights, rectified) <= 1
 
 
+@pytest.mark.parametrize("K", [3, 20])
+def test_constant_weights_whose_roundings_all_fall_one_way(backend, rectified, K):
+    generator = torch.Generator().manual_seed(0)
+    x, weights = torch.rand(700, 70, generator=generator) + 0.1, torch.rand(K, generator=generator).expand(700, K)
+    x[:, :3] = torch.tensor([1.7, 0.1, 1e4 / 3])
+    assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
+
+
 def test_the_gradient_of_constant_units(backend, rectified):
     values = torch.linspace(1, 2, 16, device=backend)
     x, mean = values.expand(1500, -1), values.double().expand(8, -1)
