@@ -1,10 +1,12 @@
 #include "cpu/columns.h"
 
+#include "cpu/groups.h"
+
 namespace pyig {
 namespace {
 
 // A tile's weights for a panel stay in L1 while a block of units passes. Sums leave float32 after a few tiles.
-constexpr int kPanelVectors = 4, kBlock = 64, kTiles = 4, kRows = kTiles * kTileRows;
+constexpr int kPanelVectors = 4, kBlock = 64, kTiles = 4, kRows = kTiles * kTileRows, kStride = kRows + kInts;
 constexpr double kFar = 3.5;  // deviations
 
 // For each tile and each unit of a block, the values that are not zero, and where their rows' weights are.
@@ -12,15 +14,15 @@ struct Lists {
   static constexpr int kRoom = kTiles * kBlock * kTileRows + kInts;
   int ends[kTiles * kBlock + 1] = {};
   Buffer<int32_t> values{kRoom}, places{kRoom};
+  Buffer<float> columns{kBlock * kStride};  // all values, by unit
 
   void fill(const Tile<float>& x, int row_bytes) {
-    alignas(64) float columns[kBlock][kTileRows];
     for (int first = 0, list = 0, n = 0; first < x.rows; first += kTileRows) {
       const int rows = std::min(kTileRows, x.rows - first);
-      Tile<float>{x.row(first), x.stride, x.width, rows}.transpose_into(columns[0], kTileRows);
+      Tile<float>{x.row(first), x.stride, x.width, rows}.transpose_into(columns + first, kStride);
       for (int d = 0; d < x.width; d++, ends[++list] = n)
         for (int i = 0; i < rows; i += kInts) {
-          const Vec<float> some = load(columns[d] + i);
+          const Vec<float> some = load(columns + d * kStride + first + i);
           const unsigned listed = nonzero(some) & ((1u << std::min(rows - i, kInts)) - 1);
           compress(places + n, (iota() + first + i) * row_bytes, listed);
           n += compress(values + n, Ints(some), listed);
@@ -41,24 +43,26 @@ class Columns::Summer {
         weights_(of_.panels_ * kRows * kWidth, 0.0f),
         near_(of_.panels_ * D_ * kFields * kWidth, 0.0),
         totals_(of_.panels_ * kWidth, 0.0),
-        fresh_(of_.panels_ * kWidth),
+        by_component_(of_.far_.empty() ? 0 : of_.panels_ * kWidth * kStride),
         far_(of_.far_.size()) {}
 
   void add(const Tile<float>& x, const Tile<float>& weights) {
-    std::fill_n(&*fresh_, of_.panels_ * kWidth, 0.0);
     for (int i = 0; i < x.rows; i++) {
       const float* row = weights.row(i);
-      double* fresh = fresh_;
+      double* totals = totals_;
       for (int64_t k = 0; k < weights.width; k += kInts)
         store(weights_ + (k / kWidth * kRows + i) * kWidth + k % kWidth, load(row + k));
-      PYIG_VECTORISE for (int64_t k = 0; k < weights.width; k++) fresh[k] += row[k];
+      PYIG_VECTORISE for (int64_t k = 0; k < weights.width; k++) totals[k] += row[k];
     }
-    for (int64_t k = 0; k < weights.width; k++) totals_[k] += fresh_[k];
+    if (by_component_) {
+      weights.transpose_into(by_component_, kStride);
+      for (int64_t k = 0; k < weights.width; k++) store(by_component_ + k * kStride + x.rows, Vec<float>{});
+    }
     for (int64_t first = 0; first < D_; first += kBlock) {
       const int units = int(std::min<int64_t>(kBlock, D_ - first)), tiles = int(ceil_div(x.rows, kTileRows));
       lists_.fill({x.data + first, x.stride, units, x.rows}, kWidth * sizeof(float));
       for (int64_t panel = 0; panel < of_.panels_; panel++)
-        add_near(panel, first, units, tiles), add_far(panel, first, units, tiles);
+        add_near(panel, first, units, tiles), add_far(panel, first, units, x.rows);
     }
   }
 
@@ -77,8 +81,9 @@ class Columns::Summer {
     for (int64_t list = 0; list < of_.panels_ * D_; list++)
       for (int64_t j = of_.begins_[list]; j < of_.begins_[list + 1]; j++) {
         const int64_t i = of_.far_[j] * D_ + list % D_;
-        const Sums s = far_[j];
-        put(i, Rectified ? s : Sums{0, s.positives, s.first, s.second} + recentred({0, s.zeros, 0, 0}, of_.c_.mean[i]));
+        Sums s = far_[j];
+        if (!Rectified) s.positives = totals_[of_.far_[j]];
+        put(i, recentred(s, of_.c_.mean[i] - float(of_.c_.mean[i])));
       }
   }
 
@@ -86,9 +91,10 @@ class Columns::Summer {
   static constexpr int kWidth = Vectors * kInts, kFields = 2 + Rectified;
   const Columns& of_;
   const int64_t D_;
-  Buffer<float> weights_;          // (panel, row, kWidth)
-  Buffer<double> near_;            // (panel, unit, kFields, kWidth): the sums of x, x² and 1
-  Buffer<double> totals_, fresh_;  // of each component's weights: all, and those of the last rows
+  Buffer<float> weights_;       // (panel, row, kWidth)
+  Buffer<double> near_;         // (panel, unit, kFields, kWidth): the sums of x, x² and 1
+  Buffer<double> totals_;       // of each component's weights
+  Buffer<float> by_component_;  // the weights again, as (component, kStride)
   std::vector<Sums> far_;
   Lists lists_;
 
@@ -120,21 +126,17 @@ class Columns::Summer {
     PYIG_VECTORISE for (int i = 0; i < units * kSums * kInts; i++) out[i] += some[i];
   }
 
-  // Weights are added in the order of `fresh_`, so a unit that is never zero counts exactly none.
-  void add_far(int64_t panel, int64_t first, int units, int tiles) {
+  // Lanes run over rows.
+  void add_far(int64_t panel, int64_t first, int units, int rows) {
     for (int d = 0; d < units; d++)
       for (int64_t j = of_.begins_[panel * D_ + first + d]; j < of_.begins_[panel * D_ + first + d + 1]; j++) {
         const int64_t k = of_.far_[j];
-        const double mean = of_.c_.mean[k * D_ + first + d];
-        Sums s = {};
-        for (int list = d; list < tiles * units; list += units)
-          for (int entry = lists_.ends[list]; entry < lists_.ends[list + 1]; entry++) {
-            const double weight = weights_at(panel, lists_.places[entry])[k % kWidth];
-            const double u = bits_as<float>(lists_.values[entry]) - mean;
-            s = s + Sums{0, weight, weight * u, weight * u * u};
-          }
-        s.zeros = fresh_[k] - s.positives;
-        far_[j] = far_[j] + s;
+        const float *x = lists_.columns + d * kStride, *weight = by_component_ + k * kStride;
+        Lanes<float, Rectified> sums{splat(float(of_.c_.mean[k * D_ + first + d])), {}, {}, {}, {}};
+        for (int i = 0; i < rows; i += kInts) sums.add(load(x + i), load(weight + i));
+        const Vec<float> fields[] = {sums.zeros, sums.positives, sums.first, sums.second};
+        const auto [zeros, positives, first_sum, second_sum] = sums_of_four(fields);
+        far_[j] = far_[j] + Sums{zeros, positives, first_sum, second_sum};
       }
   }
 };

@@ -2,7 +2,7 @@
 // lanes run over components.
 //
 // Sums are about zero, so that all components share each value and its square. That cancels where a mean lies many
-// deviations away, and those few (component, unit) are summed one by one in float64.
+// deviations away, and those few (component, unit) are summed one by one, about their own mean.
 #pragma once
 
 #include "common/unit.h"
@@ -14,7 +14,7 @@ class Columns {
  public:
   explicit Columns(const Components&);
 
-  bool pays() const { return c_.K >= 2 * kInts && 1.5 * kInts * far_.size() < c_.K * c_.D; }
+  bool pays() const { return c_.K >= 2 * kInts && 4 * int64_t(far_.size()) < c_.K * c_.D; }
 
   // Writes the Sums of some rows about the means, as (4, K, D). False for a value out of float32's range.
   bool sum(const Matrix& x, const Matrix& weights, Part, double* out) const;
