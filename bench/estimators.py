@@ -60,8 +60,8 @@ def _pomegranate(x: Tensor, K: int) -> Score:
 PEERS = {"scikit-learn": _scikit_learn, "torchgmm": _torchgmm, "pomegranate": _pomegranate}
 
 
-def _fit(layer: data.Layer, max_iter: int = 100) -> pyig.GaussianMixture:
-    return pyig.GaussianMixture(layer.K, min_std=FLOOR, max_iter=max_iter, random_state=0).fit(layer.x)
+def _fit(layer: data.Layer, max_iter: int = 100, tol: float | None = None) -> pyig.GaussianMixture:
+    return pyig.GaussianMixture(layer.K, min_std=FLOOR, max_iter=max_iter, tol=tol, random_state=0).fit(layer.x)
 
 
 def _fit_peer(name: str, layer: data.Layer) -> tuple[Time, float]:
@@ -87,8 +87,10 @@ def _fit_races(layer: data.Layer, peers: list[str]) -> Iterator[Result]:
         PEERS[peer](torch.randn(200, 2), 2)  # imports are not timed
         times[peer], scores[peer] = _fit_peer(peer, layer)
     goal = scores[min(times, key=lambda peer: times[peer].seconds)]
-    note = ", ".join(f"{who} {s:.2f}" for who, s in {"pyig": _fit(layer).score(layer.held_out), **scores}.items())
-    yield Result(f"{name}, to its own end", race({"pyig": functools.partial(_fit, layer)}, 3) | times, note)
+    for end, tol in (("its own end", None), ("the peers' tol of 0.001", 1e-3)):
+        fit = functools.partial(_fit, layer, tol=tol)
+        note = ", ".join(f"{who} {s:.2f}" for who, s in {"pyig": fit().score(layer.held_out), **scores}.items())
+        yield Result(f"{name}, to {end}", race({"pyig": fit}, 3) | times, note)
     enough = (
         n for n in (1, 2, 3, 5, 8, 12, 16, 20, 25, 32, 40, 60, 100) if _fit(layer, n).score(layer.held_out) >= goal
     )

@@ -44,9 +44,12 @@ def _neighbours(stats: ops.Stats) -> Tensor:
     lightness, found = 1 / (stats.count + 1e-9), []
     mean = stats.mean * (stats.positives / stats.count.clamp_min(1e-300)[:, None])
     centred = mean - mean[0]
+    lengths = centred.square().sum(1)
     for first in range(0, len(mean), 1024):
-        squares = torch.cdist(centred[first : first + 1024], centred).square_()
+        some = slice(first, first + 1024)
+        squares = torch.addmm(lengths, centred[some], centred.T, alpha=-2).add_(lengths[some, None])
         squares.diagonal(first).fill_(math.inf)
-        ward = squares / (lightness[first : first + 1024, None] + lightness)
-        found.append(torch.stack([squares, ward], 1).topk(_NEIGHBOURS, largest=False).indices.flatten(1))
+        nearest = squares.topk(_NEIGHBOURS, largest=False).indices
+        ward = squares.div_(lightness[some, None] + lightness)
+        found.append(torch.cat([nearest, ward.topk(_NEIGHBOURS, largest=False).indices], 1))
     return torch.cat(found)
