@@ -20,6 +20,7 @@ _DECAY, _PATIENCE = 0.6, 5  # after t batches, the step is (1 + (t - 1) / patien
 _CREEP, _MOMENTUM = 0.25, 0.9  # momentum sets in when a step gains this share of the last one's gain, and grows to this
 _FAR = 10  # a leap pays if a step gains this many times the least, and this many passes are left
 _LEAST_TOLERANCE, _OF_CHANCE = 1e-3, 0.02
+_MANY_ROWS = 50_000  # passes over fewer are cheap, and their EM often rests on a plateau
 _MOST_RESEEDS = 5  # a component that keeps dying is left so: the data has no use for it
 
 Leap = Callable[[Chain, Evidence], Iterator[Chain]]
@@ -41,12 +42,6 @@ class Average:
         return Average(mean, seen, full)
 
 
-def default_tolerance(chain: Chain, rows: int) -> float:
-    """Chance alone gives each parameter half a nat, over all rows. Far smaller gains do nothing for other rows."""
-    by_chance = sum(mean.numel() for mean in chain.means) / rows  # a unit has two parameters
-    return max(_LEAST_TOLERANCE, _OF_CHANCE * by_chance)
-
-
 def expect(chain: Chain, batches: Iterable[Batch], rows: Rows, ranks: Ranks) -> Evidence:
     """The E-step over every rank's batches."""
     with ranks.failing_together(), rows.explained(chain.rectified):
@@ -64,6 +59,13 @@ class Fit:
     rule: Rule
     average: Average | None = None
     unsettled: bool = False  # the last objective says nothing of convergence: in a leap, or after re-seeding
+
+    def default_tolerance(self, rows: int) -> float:
+        """Chance alone gives each parameter half a nat, over all rows. Far smaller gains do little for other rows."""
+        units = 0  # of all components, but for the constant and the silent ones. Each has two parameters
+        for mean, std, prior in zip(self.chain.means, self.chain.stds, self.rule.priors, strict=True):
+            units += len(mean) * int((((mean - mean[0]).abs() > 1e-3 * std).any(0) & (prior.rate > 0.01)).sum())
+        return max(_LEAST_TOLERANCE, _OF_CHANCE * units / max(rows, _MANY_ROWS))
 
     def batch_passes(
         self, rows: Rows, ranks: Ranks, most: int, least_gain: float, leaps: list[Leap]

@@ -18,7 +18,7 @@ from torch import Tensor
 from pyig import ops, store
 from pyig.models import start
 from pyig.models.chain import Chain, Evidence
-from pyig.models.em import Average, Fit, default_tolerance, expect
+from pyig.models.em import Average, Fit, expect
 from pyig.models.fitted import Fitted, as_parameter, generator_of
 from pyig.models.leaps import Leaps
 from pyig.models.ranks import Ranks
@@ -85,7 +85,7 @@ class Estimator(Fitted):
         for _ in range(1 if warm else self.n_init):
             fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)
             fit.average = fit.average if self.algorithm == "online" else None
-            tol = default_tolerance(fit.chain, sum(sizes)) if self.tol is None else self.tol
+            tol = fit.default_tolerance(sum(sizes)) if self.tol is None else self.tol
             history, converged = self._run(fit, self._passes(fit, rows, ranks, sizes, rng, warm, tol), tol, callback)
             if best is None or history[-1] > best[1][-1]:
                 best = fit, history, converged

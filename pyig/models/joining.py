@@ -12,7 +12,13 @@ from pyig.ops.stats import join_clusters
 _SHRINK = 1.45  # a round leaves about this many times fewer clusters
 _ROUND_COMPONENTS, _ROUND_ROWS = 8, 4096  # so many of either hide one more round's overhead
 _FEW = 24  # so many clusters are all each other's neighbours
-_NEIGHBOURS = 4  # so that the links can join any five clusters into one
+_NEIGHBOURS = 4  # each linked group then has five clusters or more, so up to 5 K can be joined into K
+
+
+def centres_of(stats: ops.Stats, otherwise: Tensor) -> Tensor:
+    """Each cluster's mean row, zeros included, or its row of `otherwise` if it is empty."""
+    count = stats.count.unsqueeze(1)
+    return torch.where(count > 0, stats.mean * (stats.positives / count), otherwise)
 
 
 def join_down(
@@ -24,25 +30,27 @@ def join_down(
     rectified: bool,
     prior: ops.Prior,
     min_std: float,
-) -> tuple[Tensor, ops.Stats]:
-    """Give the seeds and statistics of the K that are left. Between rounds, a step of EM lets rows change sides."""
+) -> Tensor:
+    """Give the centres of the K that are left. Between rounds, a step of EM lets rows change sides."""
     rounds = min(math.ceil(math.log(len(seeds) / K, _SHRINK)), 1 + K // _ROUND_COMPONENTS + len(x) // _ROUND_ROWS)
     for size in np.rint(K * (len(seeds) / K) ** (np.arange(rounds)[::-1] / rounds)).astype(int).tolist():
-        stats, left = join_clusters(stats, rectified, prior.variance, min_std**2, _neighbours(stats), len(seeds) - size)
+        stats, left = join_clusters(
+            stats, rectified, prior.variance, min_std**2, _neighbours(stats, seeds), len(seeds) - size
+        )
         seeds = seeds[left]
         if size > K:
             stds = prior.variance.sqrt().expand_as(seeds)
             log_weight, mean, std, _ = ops.maximize(stats, seeds, stds, rectified, prior=prior, min_std=min_std)
             stats = ops.mixture_stats(x, log_weight, mean, std, rectified, weight)
-    return seeds, stats
+    return centres_of(stats, seeds)
 
 
-def _neighbours(stats: ops.Stats) -> Tensor:
+def _neighbours(stats: ops.Stats, seeds: Tensor) -> Tensor:
     """Each cluster's few closest others: by distance, and by Ward's measure, which favours the light ones."""
     if len(stats.count) <= _FEW:
         return torch.arange(len(stats.count)).repeat(len(stats.count), 1)
     lightness, found = 1 / (stats.count + 1e-9), []
-    mean = stats.mean * (stats.positives / stats.count.clamp_min(1e-300)[:, None])
+    mean = centres_of(stats, seeds)
     centred = mean - mean[0]
     lengths = centred.square().sum(1)
     for first in range(0, len(mean), 1024):

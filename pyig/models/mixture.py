@@ -20,7 +20,7 @@ class Mixture(Estimator):
     ----------
     n_components : the number of components, K.
     max_iter, tol : EM stops after `max_iter` passes, or once the objective per row moves by less than `tol`.
-        By default that is 0.02 K D / N, and at least 0.001: smaller gains hardly change the score of other rows.
+        By default that is 0.001, or for a large model 0.02 K D / max(N, 50,000), where D counts the units that vary.
     n_init : fit this many times from different starts, and keep the best.
     update : "exact" solves each M-step; "paper" fills in the zeros with their expectations, and takes more passes.
     prior : the strength, in rows, of the prior that keeps dead and constant units finite. 0 turns it off.

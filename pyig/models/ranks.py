@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from pyig.models.chain import Evidence
 
@@ -30,12 +29,6 @@ class Ranks:
         if self.together:
             dist.all_gather_object(values, value)
         return values
-
-    def first(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The first rank's tensors, on this one's device."""
-        if not self.together:
-            return tensors
-        return [t.to(tensors[0].device) for t in self.gather([t.cpu() for t in tensors])[0]]
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ _LITTLE_WORK = 2**18  # values times seeds, below which a kernel's call costs mo
 def choose_seeds(x: Tensor, weight: Tensor | None, K: int, rng: np.random.Generator) -> Tensor:
     """Up to 4 K rows, since K alone often leave two clusters under one seed.
 
-    Half lie far apart, which finds rare clusters. The others are drawn by chance, and so fall where most rows are.
+    The first 2 K + 2 lie far apart, which finds rare clusters. Any others are drawn, and so fall where most rows are.
     """
     if K == 1:
         return x[:1].double()

@@ -1,5 +1,7 @@
 """Where EM starts: clusters of a bounded sample of the whole, and the prior that they suggest."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,13 +9,14 @@ from torch import Tensor
 from pyig import ops
 from pyig.models import seeds
 from pyig.models.chain import Chain, Evidence
-from pyig.models.joining import join_down
+from pyig.models.joining import centres_of, join_down
 from pyig.models.ranks import Ranks
 from pyig.models.rows import Batch, Rows, concatenate
 from pyig.models.rule import Rule
 from pyig.ops import checks
 from pyig.ops.backend import result_dtype
 
+_FEW_UNITS = 16  # with more, one row is too noisy a centre, and each moves to the mean of its nearest rows
 _GROUP = 256  # centres whose rows are summed together, which bounds the matrix of memberships
 
 
@@ -29,27 +32,17 @@ def begin(
 ) -> tuple[Chain, list[ops.Prior]]:
     """Start from the rows nearest to `centres`, or from clusters of its own. `sizes` are the ranks' numbers of rows."""
     layers, weight = _draw_sample(rows, sizes, max(K), rectified, ranks, rng)
-
-    def find(layer: int) -> tuple[Tensor, ops.Stats]:
-        x, family = layers[layer], rectified[layer]
-        around = seeds.choose_seeds(x, weight, K[layer], rng) if centres is None else centres[layer]
-        stats = _cluster_stats(x, weight, around, family)
-        if not stats.count.sum() > 0:  # how a GPU reports a bad value
-            raise ValueError("The statistics of X are not finite.")
-        if len(around) == K[layer]:
-            return around, stats
-        around, stats = join_down(x, weight, around, stats, K[layer], family, _choose_prior(stats, x.dtype), min_std)
-        around, count, moments = ranks.first([around, stats.count, stats.moments])
-        return around, ops.Stats(count, moments, stats.log_likelihood)
-
     with rows.explained(rectified):
-        means, stats = map(list, zip(*map(find, range(len(K))), strict=True))
-    priors = list(map(_choose_prior, stats, (x.dtype for x in layers)))
+        if centres is None:
+            found = map(partial(_find_centres, weight=weight, min_std=min_std, rng=rng), layers, K, rectified)
+            centres = [c.to(rows.device) for c in ranks.gather([c.cpu() for c in found])[0]]
+        stats = list(map(_cluster_stats, layers, [weight] * len(K), centres, rectified))
+        priors = list(map(_choose_prior, stats, (x.dtype for x in layers)))
     no_pairs = [stats[0].count.new_zeros(K[i : i + 2]) for i in range(len(K) - 1)]
-    stds = [prior.variance.sqrt().expand_as(c) for prior, c in zip(priors, means, strict=True)]
+    stds = [prior.variance.sqrt().expand_as(c) for prior, c in zip(priors, centres, strict=True)]
     # The start always has its prior: within a sample's cluster, many units are constant by chance.
     rule = Rule(priors, 1.0, "exact", min_std)
-    chain, _ = rule.maximize(Evidence(stats, no_pairs), Chain(stats[0].count, no_pairs, means, stds, rectified))
+    chain, _ = rule.maximize(Evidence(stats, no_pairs), Chain(stats[0].count, no_pairs, centres, stds, rectified))
     return chain, priors
 
 
@@ -73,6 +66,19 @@ def _draw_sample(
 
 def _moved(batch: Batch, device: torch.device) -> Batch:
     return Batch([x.to(device) for x in batch.layers], None if batch.weight is None else batch.weight.to(device))
+
+
+def _find_centres(
+    x: Tensor, K: int, rectified: bool, weight: Tensor | None, min_std: float, rng: np.random.Generator
+) -> Tensor:
+    centres = seeds.choose_seeds(x, weight, K, rng)
+    if len(centres) == K:
+        return centres
+    stats = _cluster_stats(x, weight, centres, rectified)
+    if x.shape[1] > _FEW_UNITS:
+        centres = centres_of(stats, centres)
+        stats = _cluster_stats(x, weight, centres, rectified)
+    return join_down(x, weight, centres, stats, K, rectified, _choose_prior(stats, x.dtype), min_std)
 
 
 def _cluster_stats(x: Tensor, weight: Tensor | None, centres: Tensor, rectified: bool) -> ops.Stats:
@@ -102,6 +108,8 @@ def _choose_prior(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
     squares = mean * mean * positives
     of_zeros = squares * zeros / stats.count.clamp_min(1e-300).unsqueeze(1)
     n = float(stats.count.sum())
+    if not n > 0:  # how a GPU reports a bad value
+        raise ValueError("The statistics of X are not finite.")
     rate, within, size = (sums.sum(0).cpu().numpy() / n for sums in (positives, scatter + of_zeros, squares))
     # A unit that is constant, but for rounding, or that rarely fires says nothing of its scale.
     rounding = 1e-16 if dtype == torch.float32 or dtype.itemsize < 4 else 1e-30

@@ -54,12 +54,32 @@ def test_each_centre_starts_from_its_own_weighted_rows(K, rectified):
     assert stats.count[-1] == 0
 
 
-def test_the_default_tolerance_saves_passes_at_little_cost_to_other_rows():
+def test_few_rows_of_many_noisy_units_are_clustered():
+    scores = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        labels = rng.integers(3, size=2600)
+        x = np.maximum(0, 0.25 * rng.normal(size=(3, 200))[labels] + rng.normal(size=(2600, 200)))
+        model = RectifiedMixture(3, random_state=seed).fit(x[:600])
+        scores.append(adjusted_rand_score(labels[600:], model.predict(x[600:])))
+    assert np.mean(scores) > 0.78
+
+
+def overlapping(N, D):
     rng = np.random.default_rng(0)
-    y = rng.normal(size=(12_000, 8)) @ rng.normal(size=(8, 128)) + rng.normal(size=(12_000, 128))
-    x, held_out = np.split(y.astype(np.float32), [8000])
-    early, late = ([GaussianMixture(48, tol=tol, random_state=s).fit(x) for s in range(4)] for tol in (None, 1e-3))
+    return (rng.normal(size=(N, 8)) @ rng.normal(size=(8, D)) + rng.normal(size=(N, D))).astype(np.float32)
+
+
+def test_the_default_tolerance_saves_passes_at_little_cost_to_other_rows():
+    x, held_out = np.split(overlapping(20_000, 384), [16_000])
+    early, late = ([GaussianMixture(96, tol=tol, random_state=s).fit(x) for s in range(3)] for tol in (None, 1e-3))
     assert all(model.converged_ for model in early)
-    assert sum(model.n_iter_ for model in early) < 0.7 * sum(model.n_iter_ for model in late)
+    assert sum(model.n_iter_ for model in early) < 0.8 * sum(model.n_iter_ for model in late)
     scores = np.array([[model.score(held_out) for model in models] for models in (early, late)])
     assert np.mean(scores[1] - scores[0]) < np.ptp(scores[1]) / 2  # the seed matters more
+
+
+@pytest.mark.parametrize("Mixture", [GaussianMixture, RectifiedMixture])
+def test_dead_units_do_not_end_a_fit_early(Mixture):
+    x = np.pad(np.maximum(0, overlapping(1000, 16)), [(0, 0), (0, 2000)])
+    assert Mixture(16, random_state=0).fit(x).history_ == Mixture(16, tol=1e-3, random_state=0).fit(x).history_
