@@ -12,11 +12,18 @@ from pyig.ops import Assignment, Maximum, Paths, Prior, Smoothed, Stats
 LOWEST_GAMMA = -10.0  # kLowestGamma in csrc/common/update.h
 
 
+def _log_silence(gamma: Tensor) -> Tensor:
+    """log Φ(-γ). Far out its series takes over, since the gradient of torch's log_ndtr cancels there."""
+    far = gamma.clamp_min(1e3)
+    series = -0.5 * far**2 - (far * math.sqrt(2 * math.pi)).log() - far**-2
+    return torch.where(gamma > 1e3, series, log_ndtr(-gamma.clamp_max(1e3)))
+
+
 def log_prob(x: Tensor, mean: Tensor, std: Tensor, rectified: bool = True) -> Tensor:
     x, columns = x.double(), []
     for m, s in zip(mean.double(), std.double(), strict=True):
         density = -0.5 * ((x - m) / s) ** 2 - s.log() - 0.5 * math.log(2 * math.pi)
-        columns.append((torch.where(x > 0, density, log_ndtr(-m / s)) if rectified else density).sum(1))
+        columns.append((torch.where(x > 0, density, _log_silence(m / s)) if rectified else density).sum(1))
     return torch.stack(columns, 1)
 
 

@@ -60,7 +60,7 @@ void absorb(const Stats stats, const Group& group) {
     each([&](auto& block, int64_t at, double weight) {
       PYIG_VECTORISE for (int i = 0; i < n; i++) {
         const T between = block.first[i] * shift(block, i, weight);
-        cancelled[i] += between > 8 * (block.second[i] - between + T(stats.get(at + i).scatter)) ? T(1) : T(0);
+        cancelled[i] += between > 4 * (block.second[i] - between + T(stats.get(at + i).scatter)) ? T(1) : T(0);
       }
     });
     for (int begin = 0, end = 0; begin < n; begin = end += W) {

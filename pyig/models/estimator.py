@@ -25,7 +25,7 @@ from pyig.models.ranks import Ranks
 from pyig.models.rows import Rows
 from pyig.models.rule import Rule
 from pyig.ops.backend import backend_for
-from pyig.ops.checks import MOST_COMPONENTS
+from pyig.ops.checks import LARGEST, MOST_COMPONENTS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +35,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "n_init": (lambda v: isinstance(v, Integral) and int(v) >= 1, "a positive integer"),
     "tol": (lambda v: v is None or (isinstance(v, Real) and float(v) >= 0), "None or a number, 0 or more"),
     "prior": (lambda v: v is None or (isinstance(v, Real) and 0 <= float(v) < math.inf), "a strength, 0 or more"),
-    "min_std": (lambda v: isinstance(v, Real) and 0 <= float(v) < math.inf, "a number, 0 or more"),
+    "min_std": (lambda v: isinstance(v, Real) and 0 <= float(v) <= LARGEST, f"a number from 0 to {LARGEST:g}"),
     "step_size": (lambda v: v is None or (isinstance(v, Real) and 0 < float(v) <= 1), "None or a number in (0, 1]"),
     "update": (lambda v: v in ("exact", "paper"), "'exact' or 'paper'"),
     "algorithm": (lambda v: v in ("batch", "online"), "'batch' or 'online'"),

@@ -61,7 +61,7 @@ def check_rows(x: Tensor, rectified: bool, name: str = "x", first_row: int = 0) 
 
 
 def check_weights(name: str, weights: Tensor) -> None:
-    refuse(name, weights, lambda t: (t >= 0) & (t <= LARGEST), "Weights must be finite and not negative.")
+    refuse(name, weights, lambda t: (t >= 0) & (t <= LARGEST), f"Weights must lie between 0 and {LARGEST:g}.")
 
 
 def check_logarithms(name: str, tensor: Tensor) -> None:

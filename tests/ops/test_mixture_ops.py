@@ -151,6 +151,11 @@ def test_constant_weights_whose_roundings_all_fall_one_way(backend, rectified, K
     assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
 
 
+def test_the_gradient_of_a_zero_far_below_its_mean(backend):
+    x, mean = torch.zeros(3, 4, device=backend), torch.tensor([[999, 1001, 5e5, 1e8]], device=backend).double()
+    assert check.gradient_error(x, mean, torch.ones_like(mean), True, torch.ones(3, 1, device=backend)) <= 1
+
+
 def test_the_gradient_of_constant_units(backend, rectified):
     values = torch.linspace(1, 2, 16, device=backend)
     x, mean = values.expand(1500, -1), values.double().expand(8, -1)
