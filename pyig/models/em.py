@@ -62,10 +62,12 @@ class Fit:
 
     def default_tolerance(self, rows: int) -> float:
         """Chance alone gives each parameter half a nat, over all rows. Far smaller gains do little for other rows."""
-        units = 0  # of all components, but for the constant and the silent ones. Each has two parameters
-        for mean, std, prior in zip(self.chain.means, self.chain.stds, self.rule.priors, strict=True):
-            units += len(mean) * int((((mean - mean[0]).abs() > 1e-3 * std).any(0) & (prior.rate > 0.01)).sum())
-        return max(_LEAST_TOLERANCE, _OF_CHANCE * units / max(rows, _MANY_ROWS))
+        each, units = _OF_CHANCE / max(rows, _MANY_ROWS), 0  # a unit of a component has two parameters
+        if each * sum(mean.numel() for mean in self.chain.means) > _LEAST_TOLERANCE:
+            for mean, std, prior in zip(self.chain.means, self.chain.stds, self.rule.priors, strict=True):
+                varied = ((mean - mean[0]).abs() > 1e-3 * std).any(0) & (prior.rate > 0.01)
+                units += len(mean) * int(varied.sum())
+        return max(_LEAST_TOLERANCE, each * units)
 
     def batch_passes(
         self, rows: Rows, ranks: Ranks, most: int, least_gain: float, leaps: list[Leap]

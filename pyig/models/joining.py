@@ -47,8 +47,8 @@ def join_down(
 
 def _neighbours(stats: ops.Stats, seeds: Tensor) -> Tensor:
     """Each cluster's few closest others: by distance, and by Ward's measure, which favours the light ones."""
-    if len(stats.count) <= _FEW:
-        return torch.arange(len(stats.count)).repeat(len(stats.count), 1)
+    if (n := len(seeds)) <= _FEW:
+        return torch.from_numpy(np.arange(n * n).reshape(n, n) % n)
     lightness, found = 1 / (stats.count + 1e-9), []
     mean = centres_of(stats, seeds)
     centred = mean - mean[0]

@@ -120,4 +120,5 @@ def _choose_prior(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
         present = (mean * (positives > 0))[stats.count > 0]
         layer = 1e-6 * float((present - present[0]).square().mean()) + within.mean()
         layer = layer if layer > rounding * size.mean() else 1e-6 * size.mean() if size.any() else 1.0
-    return ops.Prior(mean.new_tensor(np.where(known, within, layer)), mean.new_tensor(rate + 1e-3))
+    variance, rate = (torch.from_numpy(a).to(mean.device) for a in (np.where(known, within, layer), rate + 1e-3))
+    return ops.Prior(variance, rate)
