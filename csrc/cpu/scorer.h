@@ -112,6 +112,7 @@ class Scorer {
   }
 
  private:
+  static constexpr double kMisled = 64;  // nats
   const Exact<T>& exact_;
   const std::function<const Sparse&()>& sparse_;
   double margin_;
@@ -137,10 +138,16 @@ class Scorer {
       });
     };
     score_pairs(0, x.rows);
-    const int64_t n = x.rows + bounds.reaching(x.rows, best, margin_, k, k + x.rows);
+    // A narrow component is screened as a wider one, and may be the favourite of rows that it fits badly.
+    int64_t first = x.rows;
+    for (int i = 0; i < x.rows; i++)
+      if (bounds.dismiss(i, k[i], best[i], kMisled))
+        r[first] = i, k[first] = bounds.favourite(i), first += k[first] != k[i];
+    score_pairs(x.rows, first);
+    const int64_t n = first + bounds.reaching(x.rows, best, margin_, first, r, k, k + first);
     if (n > x.rows * (1 + exact_.K / 4)) return false;
-    PYIG_VECTORISE for (int64_t p = x.rows; p < n; p++) r[p] = k[p] >> 16, k[p] &= 0xffff;
-    score_pairs(x.rows, n);
+    PYIG_VECTORISE for (int64_t p = first; p < n; p++) r[p] = k[p] >> 16, k[p] &= 0xffff;
+    score_pairs(first, n);
     pairs = n;
     return true;
   }

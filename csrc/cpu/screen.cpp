@@ -266,15 +266,21 @@ int Screen::Bounds::favourite(int row) const {
   return int(min_of(best) & low_bits);
 }
 
-int64_t Screen::Bounds::reaching(int rows, const double* best, double margin, const int32_t* except, int32_t* out) {
+bool Screen::Bounds::dismiss(int row, int component, double score, double margin) {
+  uint32_t& cost = costs_[row * stride_ + component];
+  return cost < cost_of(row, score + margin) && (cost = kNever, true);
+}
+
+int64_t Screen::Bounds::reaching(int rows, const double* best, double margin, int64_t given, const int32_t* row,
+                                 const int32_t* component, int32_t* out) {
   const int64_t padded = stride_, K = screen_.K_;
   uint32_t most[kTileRows], *costs = costs_;
   for (int i = 0; i < rows; i++) {
-    const double limit = (screen_.ceiling_ + sum_of(slack_[i]) + margin - best[i]) * screen_.per_nat_ + 1;
+    const double limit = cost_of(i, best[i] - margin);
     most[i] = uint32_t(std::clamp(limit, 0.0, kNever - 1.0));
     if (limit >= kNever - 1.0) std::fill_n(costs + i * padded, K, 0);
-    costs[i * padded + except[i]] = kNever;
   }
+  for (int64_t p = 0; p < given; p++) costs[row[p] * padded + component[p]] = kNever;
   int64_t n = 0;
   for (int64_t k = 0; k < screen_.padded_; k += kInts)
     for (int i = 0; i < rows; i++)

@@ -32,9 +32,12 @@ class Screen {
 
     // The component with about the highest bound.
     int favourite(int row) const;
-    // Writes row << 16 | component for each pair that may score within `margin` of its row's `best`, but for one
-    // component of each row. Returns how many. Neighbours in the list share a few components, which stay in L1.
-    int64_t reaching(int rows, const double* best, double margin, const int32_t* except, int32_t* out);
+    // Whether a component's bound lies over `margin` above its true score. It is then no longer the favourite.
+    bool dismiss(int row, int component, double score, double margin);
+    // Writes row << 16 | component for each pair that may score within `margin` of its row's `best`, but for the
+    // pairs given. Returns how many. Neighbours in the list share a few components, which stay in L1.
+    int64_t reaching(int rows, const double* best, double margin, int64_t given, const int32_t* row,
+                     const int32_t* component, int32_t* out);
 
    private:
     const Screen& screen_;
@@ -45,6 +48,10 @@ class Screen {
     Buffer<uint32_t> costs_;       // (row, padded K)
     Vec<float> slack_[kTileRows];  // a row's bound is the ceiling and the sum of these, less cost / per_nat
 
+    // The highest cost at which a row's bound reaches a score.
+    double cost_of(int row, double score) const {
+      return (screen_.ceiling_ + sum_of(slack_[row]) - score) * screen_.per_nat_ + 1;
+    }
     template <bool Rectified, bool Dense, class T>
     void list(const Tile<T>&, int64_t first_unit);
     template <bool Rectified, bool Dense, int Vectors, class T>

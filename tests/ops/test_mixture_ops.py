@@ -156,6 +156,15 @@ def test_the_gradient_of_a_zero_far_below_its_mean(backend):
     assert check.gradient_error(x, mean, torch.ones_like(mean), True, torch.ones(3, 1, device=backend)) <= 1
 
 
+@pytest.mark.parametrize("alive", [1, 2, 24])
+def test_narrow_components_that_mislead_the_screen(backend, rectified, alive):
+    x, log_weight, mean, std = draw(backend, 400, 96, 24, rectified)
+    std[:2], mean[1], log_weight[alive:] = 0.01 * std[:2], mean[0] + 0.2, -torch.inf
+    x[::3] = (mean[1] + std[1]).relu()
+    assert check.mixture_stats_error(x, log_weight, mean, std, rectified) <= 1
+    assert check.assign_error(x, log_weight, mean, std, rectified) <= 1
+
+
 def test_the_gradient_of_constant_units(backend, rectified):
     values = torch.linspace(1, 2, 16, device=backend)
     x, mean = values.expand(1500, -1), values.double().expand(8, -1)
