@@ -123,6 +123,5 @@ def join_clusters(
     clusters = describe(count, moments), rectified, pointer(usual), least_variance
     kernels.join_clusters(context, *clusters, pointer(neighbours), neighbours.shape[1], joins, pointer(kept))
     left = kept.nonzero()[:, 0]
-    return Stats(count[left].to(device), moments.index_select(1, left).to(device), stats.log_likelihood), left.to(
-        device
-    )
+    joined = Stats(count[left].to(device), moments.index_select(1, left).to(device), stats.log_likelihood)
+    return joined, left.to(device)
