@@ -92,8 +92,8 @@ def _gather(network: str, data: Path) -> None:
         np.save(CACHE / f"{name}.npy", rows[order[: ROWS + HELD_OUT]].numpy())
 
 
-def _split(name: str, K: int, rows: Tensor) -> Layer:
-    return Layer(name, K, rows[:-HELD_OUT], rows[-HELD_OUT:])
+def _split(name: str, K: int, rows: Tensor, N: int = ROWS) -> Layer:
+    return Layer(name, K, rows[:N], rows[N:])
 
 
 def activations(network: str, data: Path) -> list[Layer]:
@@ -106,8 +106,8 @@ def activations(network: str, data: Path) -> list[Layer]:
 
 def synthetic(name: str, D: int, K: int, offset: float | None, seed: int = 0, N: int = ROWS) -> Layer:
     """Rows of four times as many clusters as are fitted. With no offset they are signed."""
-    rows = check.draw_mixture(N + HELD_OUT, D, 4 * K, False, 0.7, seed)[0]
-    return _split(name, K, rows if offset is None else (rows + offset).relu_())
+    rows = check.draw_mixture(N + N * HELD_OUT // ROWS, D, 4 * K, False, 0.7, seed)[0]
+    return _split(name, K, rows if offset is None else (rows + offset).relu_(), N)
 
 
 @functools.cache
