@@ -1,10 +1,10 @@
 // Forward-backward on scaled probabilities, where a step is a small matrix product. Lanes run over rows.
 //
 // Float32 emissions are tried in float32. A tile with a row for which that cannot be trusted (see kTiny) is done again
-// in float64, and a row that still cannot, in logarithms.
+// in float64, and a row that still cannot, in logarithms. So is a tile in which few states are possible.
 #include <optional>
 
-#include "cpu/chain.h"
+#include "cpu/logarithms.h"
 
 namespace pyig {
 namespace {
@@ -29,14 +29,6 @@ void multiply(const T* a, int64_t down, int64_t across, const T* b, int64_t stri
     });
 }
 
-double log_sum_exp(const double* values, int64_t n) {
-  const double top = *std::max_element(values, values + n);
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t k = 0; k < n; k++) sum += exponential(values[k] - top);
-  return top == -kInfinity ? top : top + std::log(sum);
-}
-
 // One thread's passes in T, and its sums of pair posteriors.
 template <class T>
 class Smoother {
@@ -54,17 +46,19 @@ class Smoother {
   bool run(int64_t begin, int rows, const double* weight, double* log_likelihood,
            const std::vector<Matrix>& posteriors) {
     if (!emissions_.read(begin, rows)) return false;
-    forward(rows, log_likelihood);
-    const uint64_t doubted = backward(rows);
-    if (sizeof(T) == 4 && doubted) return false;
-    add_pairs(rows, weight, doubted);
-    if constexpr (sizeof(T) == 8)
-      for (int i = 0; i < rows; i++)
-        if (doubted >> i & 1) log_likelihood[i] = in_logarithms(i, weight ? weight[i] : 1.0);
-    for (size_t l = 0; l < steps_.size(); l++) {
-      const T* posterior = by_row(steps_[l], layers_[l].beta, rows);
-      for (int i = 0; i < rows; i++) write_row(posteriors[l], begin + i, posterior + i * steps_[l].width);
+    uint64_t left = (uint64_t{1} << rows) - 1;  // a bit for each row
+    if (!logarithms_.pays(rows)) {
+      forward(rows, log_likelihood);
+      left &= backward(rows);
+      if (sizeof(T) == 4 && left) return false;
+      add_pairs(rows, weight, left);
+      for (size_t l = 0; l < steps_.size(); l++) {
+        const T* posterior = by_row(steps_[l], layers_[l].beta, rows);
+        for (int i = 0; i < rows; i++) write_row(posteriors[l], begin + i, posterior + i * steps_[l].width);
+      }
     }
+    each_bit(left,
+             [&](int i) { log_likelihood[i] = logarithms_.smooth(i, weight ? weight[i] : 1, posteriors, begin + i); });
     return true;
   }
 
@@ -72,7 +66,7 @@ class Smoother {
     const Step& s = steps_[l];
     for (int64_t j = 0; j < s.from; j++)
       for (int64_t k = 0; k < s.K; k++)
-        out[j * s.K + k] += layers_[l].pairs[j * s.K + k] +
+        out[j * s.K + k] += logarithms_.pair_counts(l)[j * s.K + k] +
                             layers_[l].outer[j * s.width + k] * exponential(s.log_transition[j * s.K + k] - s.top);
   }
 
@@ -84,7 +78,7 @@ class Smoother {
     Buffer<T> step;  // (from_width, width): the probabilities over their largest
     // (width, kRows). `ahead` is the emission, and then emission · beta / total. `beta` ends as the posterior.
     Buffer<T> alpha, beta, ahead;
-    Buffer<double> outer, pairs;  // pair sums: of trusted rows, before the transitions' factor; and of the others
+    Buffer<double> outer;  // the pair sums, before the transitions' factor
     T inverse_total[kRows];
 
     explicit Layer(const Step& s)
@@ -92,8 +86,7 @@ class Smoother {
           alpha(kRows * s.width, 0),
           beta(kRows * s.width, 0),
           ahead(kRows * s.width, 0),
-          outer(s.from * s.width, 0),
-          pairs(s.from * s.K, 0) {
+          outer(s.from * s.width, 0) {
       for (int64_t j = 0; j < s.from; j++)
         for (int64_t k = 0; k < s.K; k++)
           step[j * s.width + k] = larger(T(exponential(s.log_transition[j * s.K + k] - s.top)), kFloor);
@@ -101,6 +94,7 @@ class Smoother {
   };
   Emissions<T> emissions_;
   const std::vector<Step>& steps_;
+  Logarithms<T> logarithms_{emissions_, kFloor * kMostFactor};
   std::vector<Layer> layers_;
   Buffer<T> product_, by_row_, ones_{kRows, 1};
 
@@ -165,7 +159,7 @@ class Smoother {
         multiply<T>(layers_[l].step, s.width, 1, ahead, kRows, round_up(s.from, kStrip), s.K, rows,
                     layers_[l - 1].beta);
     }
-    return doubted & ((uint64_t{1} << rows) - 1);
+    return doubted;
   }
 
   void add_pairs(int rows, const double* weight, uint64_t doubted) {
@@ -178,48 +172,14 @@ class Smoother {
       T *before = layers_[l - 1].alpha, *ahead = layers_[l].ahead, *product = product_;
       for (int64_t k = 0; weight && k < s.K; k++)
         PYIG_VECTORISE for (int i = 0; i < rows; i++) ahead[k * kRows + i] *= share[i];
-      for (uint64_t left = doubted; left; left &= left - 1) {
-        for (int64_t k = 0; k < s.K; k++) ahead[k * kRows + __builtin_ctzll(left)] = 0;
-        for (int64_t j = 0; j < s.from; j++) before[j * kRows + __builtin_ctzll(left)] = 0;
-      }
+      each_bit(doubted, [&](int i) {
+        for (int64_t k = 0; k < s.K; k++) ahead[k * kRows + i] = 0;
+        for (int64_t j = 0; j < s.from; j++) before[j * kRows + i] = 0;
+      });
       multiply<T>(before, kRows, 1, by_row(s, ahead, rows), s.width, round_up(s.from, kStrip), rows, s.width, product);
       double* outer = layers_[l].outer;
       PYIG_VECTORISE for (int64_t n = 0; n < s.from * s.width; n++) outer[n] += scale * product[n];
     }
-  }
-
-  // The textbook recursions for row i. Its posteriors go where the others' are.
-  double in_logarithms(int i, double weight) {
-    std::vector<double> terms, beta(steps_.back().K, 0.0), ahead;
-    std::vector<std::vector<double>> alpha;
-    const size_t L = steps_.size();
-    for (size_t l = 0; l < L; l++) {
-      const Step& s = steps_[l];
-      terms.resize(std::max({terms.size(), size_t(s.from), size_t(s.K)}));
-      alpha.emplace_back(s.K);
-      for (int64_t k = 0; k < s.K; k++) {
-        for (int64_t j = 0; j < s.from; j++) terms[j] = (l ? alpha[l - 1][j] : 0.0) + s.log_transition[j * s.K + k];
-        alpha[l][k] = log_sum_exp(terms.data(), s.from) + emissions_.row(l, i)[k];
-      }
-    }
-    const double total = log_sum_exp(alpha.back().data(), steps_.back().K);
-    const double shift = total == -kInfinity ? 0.0 : total;  // an impossible row has posteriors of 0
-    for (size_t l = L; l-- > 0;) {
-      const Step& s = steps_[l];
-      ahead.resize(s.K);
-      for (int64_t k = 0; k < s.K; k++) {
-        layers_[l].beta[k * kRows + i] = exponential(alpha[l][k] + beta[k] - shift);
-        ahead[k] = emissions_.row(l, i)[k] + beta[k];
-      }
-      beta.resize(s.from);
-      for (int64_t j = 0; l && j < s.from; j++) {
-        double *pairs = layers_[l].pairs + j * s.K, before = alpha[l - 1][j] - shift;
-        for (int64_t k = 0; k < s.K; k++) terms[k] = s.log_transition[j * s.K + k] + ahead[k];
-        beta[j] = log_sum_exp(terms.data(), s.K);
-        PYIG_VECTORISE for (int64_t k = 0; k < s.K; k++) pairs[k] += weight * exponential(before + terms[k]);
-      }
-    }
-    return total;
   }
 };
 

@@ -201,6 +201,12 @@ PYIG_INLINE unsigned nonzero(V v) {
 #endif
 }
 
+// Calls f with the place of each bit that is set.
+template <class F>
+PYIG_INLINE void each_bit(uint64_t bits, F f) {
+  for (; bits; bits &= bits - 1) f(int64_t{unsigned(__builtin_ctzll(bits))});
+}
+
 #if defined(__AVX2__) && !defined(__AVX512F__)
 // The places of a mask's bits.
 PYIG_INLINE __m256i places_of(unsigned mask) {

@@ -34,6 +34,22 @@ def test_steep_emissions_and_forbidden_transitions(backend, K, steepness, forbid
     assert_both_agree(([e * steepness for e in emissions], initial, transitions))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("steepness", [1, 300])
+def test_chains_that_rule_out_nearly_every_state(backend, dtype, steepness):
+    emissions, initial, transitions = check.draw_chain(150, [70, 41, 1, 90], backend)
+    generator = torch.Generator().manual_seed(0)
+    for tensor in emissions:  # but for the last rows, which need matrix products again
+        second = tensor.topk(min(2, tensor.shape[1])).values[:120, -1:]
+        tensor[:120][tensor[:120] < second] = -math.inf
+    for tensor in (initial, *transitions):
+        tensor[(torch.rand(tensor.shape, generator=generator) < 0.2).to(backend)] = -math.inf
+    emissions[1][7] = -math.inf
+    chain = [(e * steepness).to(dtype) for e in emissions], initial, transitions
+    assert 20 < ops.forward_backward(*chain).log_likelihood[:120].isfinite().sum() < 119
+    assert_both_agree(chain, torch.linspace(-1, 2, 150, device=backend))
+
+
 def test_the_best_state_may_be_unreachable(backend):
     emissions = [torch.tensor([[0, -1e4]], device=backend), torch.tensor([[-2e4, 0]], device=backend)]
     chain = emissions, torch.zeros(2, device=backend), [torch.eye(2, device=backend).log()]
