@@ -21,6 +21,6 @@ endif()
 
 add_cpu_backend(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_backend(avx2 -mavx2 -mfma)
-  add_cpu_backend(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_cpu_backend(avx2 -mavx2 -mfma -mbmi)
+  add_cpu_backend(avx512 -mfma -mbmi -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()

@@ -63,10 +63,8 @@ class Buckets {
       return weights.transpose_into(enqueue(x), kQueueStride);
     for (int i = 0; i < x.rows; i++)
       for (int64_t first = 0; first < weights.width; first += W)
-        for (unsigned live = nonzero(load(weights.row(i) + first)); live; live &= live - 1) {
-          const int64_t k = first + __builtin_ctz(live);
-          *ends_[k]++ = {newest_ + i, weights.row(i)[k]};
-        }
+        each_bit(nonzero(load(weights.row(i) + first)),
+                 [&](int64_t k) { *ends_[first + k]++ = {newest_ + i, weights.row(i)[first + k]}; });
   }
 
   void drain_all() {

@@ -127,14 +127,9 @@ Screen::Screen(const Context& context, const Components& c, const Exact<T>& exac
 }
 
 Screen::Bounds::Bounds(const Screen& screen)
-    : screen_(screen),
-      features_(kBlock * (kTileRows + 4)),
-      places_(kBlock * (kTileRows + 1)),
-      stride_(screen.padded_ | 16),
-      costs_(kTileRows * stride_) {}
+    : screen_(screen), features_(kBlock * (kTileRows + 4)), stride_(screen.padded_ | 16), costs_(kTileRows * stride_) {}
 
-// Lists a block of units. Dense lists the zeros too, and leaves out the places.
-template <bool Rectified, bool Dense, class T>
+template <bool Rectified, class T>
 void Screen::Bounds::list(const Tile<T>& x, int64_t first) {
   using Floats = Vec<float>;
   const Screen& s = screen_;
@@ -148,16 +143,14 @@ void Screen::Bounds::list(const Tile<T>& x, int64_t first) {
     steps[d] = float(s.steps_[first + d] / kRoot), error[d] = float(steps[d] * half_step);
     fixed[d] = float(half_step - s.common_toll_[first + d]);
   }
-  const int32_t stride = int32_t(s.unit_stride());
   const Floats most = splat(float(kRoot));
-  int32_t *features = features_, *places = places_;
-  int64_t n = 0;
+  int32_t* features = features_;
   for (int i = 0, rows = x.rows; i < rows; i++) {
     const T* row = x.row(i) + first;
     prefetch(row + 2 * x.stride + kLanes<T> - 1, kBlock);
     Floats slack = first ? slack_[i] : splat(Rectified ? 0.0f : float(half_step * s.width_ / kInts));
-    Ints place = iota() * stride;
-    for (int d = 0; d < width; d += kInts, place += kInts * stride) {
+    uint64_t listed = 0;
+    for (int d = 0; d < width; d += kInts) {
       Floats u;
       if constexpr (sizeof(T) == 4) {
         u = Rectified ? load(row + d) : load(row + d) - load(centre + d);
@@ -171,19 +164,13 @@ void Screen::Bounds::list(const Tile<T>& x, int64_t first) {
       Floats t = smaller(u * load(scale + d), most);
       if constexpr (!Rectified) t = larger(t, -most);
       const Ints nearest = Ints(t * load(steps + d) + 0x1.8p23f), square = __builtin_convertvector(t * t, Ints);
-      const Ints feature = halves(nearest, square);
-      if constexpr (Dense) {
-        store(features + n, feature), n += kInts;
-      } else {
-        const unsigned listed = nonzero(u);
-        compress(places + n, place, listed);
-        n += compress(features + n, feature, listed);
-      }
+      store(features + i * kBlock + d, halves(nearest, square));
+      listed |= uint64_t{nonzero(u)} << d;
       // For the linear weights' rounding
       slack += Rectified ? u != 0 ? t * load(error + d) + load(fixed + d) : Floats{}
                          : Floats(Ints(t) & 0x7fffffff) * load(error + d);
     }
-    ends_[i + 1] = int32_t(n), slack_[i] = slack;
+    listed_[i] = listed, slack_[i] = slack;
   }
 }
 
@@ -195,7 +182,7 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
   constexpr int R = Dense ? std::clamp<int>(std::bit_floor(3u * kRegisters / 4 / Vectors), 1, 4) : 1;
   const Screen& s = screen_;
   const int64_t first = block * kBlock, padded = stride_;
-  const int32_t *features = features_, *places = places_, *ends = ends_;
+  const int32_t* features = features_;
   const int32_t* weights = s.weights_ + (first_component / s.panel_ * s.width_ + first) * s.unit_stride();
   constexpr int kShare = kBlock * (Vectors + Rectified * kTollVectors) * kInts / kTileRows;
   const int32_t* next = first_component + s.panel_ < s.padded_ ? weights + s.width_ * s.unit_stride()
@@ -207,7 +194,7 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
   const bool adjacent = x.stride == x.width;
   const T* coming = x.row(x.rows) + (adjacent ? first * x.rows : first);
   const int64_t step = adjacent ? kBlock : x.stride;
-  for (int64_t i = 0, entry = 0, rows = x.rows; i < rows; i += R, costs += R * padded) {
+  for (int64_t i = 0, rows = x.rows; i < rows; i += R, costs += R * padded) {
     for (int64_t j = i; first_component == 0 && j < i + R; j++) prefetch<false>(coming + j * step, kBlock);
     prefetch<false>(next + i * kShare, R * kShare);
     Vec<uint32_t> sum[R * Vectors];
@@ -216,22 +203,23 @@ void Screen::Bounds::add_block(const Tile<T>& x, int64_t first_component, int64_
     PYIG_UNROLL for (int j = 0; j < R * Vectors; j++) sum[j] =
         load(block ? costs + at(j) : start + j % Vectors * kInts);
     if constexpr (Dense) {
-      const int n = ends[1];
+      const int n = int(std::min<int64_t>(kBlock, x.width - first));
       for (int d = 0; d < n; d++) {
         const int32_t* unit = weights + d * Vectors * kInts;
         PYIG_UNROLL for (int j = 0; j < R * Vectors; j++) {
-          sum[j] += dot_pairs(splat(features[(i + j / Vectors) * n + d]), load(unit + j % Vectors * kInts));
+          sum[j] += dot_pairs(splat(features[(i + j / Vectors) * kBlock + d]), load(unit + j % Vectors * kInts));
         }
       }
     } else {
-      for (const int64_t end = ends[i + 1]; entry < end; entry++) {
-        const int32_t* unit = weights + places[entry];
-        const Ints feature = splat(features[entry]);
+      prefetch(features + (i + 2) * kBlock, kBlock);
+      each_bit(listed_[i], [&](int64_t d) {
+        const int32_t* unit = weights + d * (Vectors + Rectified * kTollVectors) * kInts;
+        const Ints feature = splat(features[i * kBlock + d]);
         PYIG_UNROLL for (int v = 0; v < Vectors; v++) sum[v] += dot_pairs(feature, load(unit + v * kInts));
         if constexpr (Rectified)
           PYIG_UNROLL for (int v = 0; v < kTollVectors; v++) tolls[v] +=
               Vec<uint16_t>(load(unit + (Vectors + v) * kInts));
-      }
+      });
     }
     PYIG_UNROLL for (int j = 0; j < R * Vectors; j++) {
       if constexpr (Rectified) sum[j] += dot_pairs(Ints(tolls[j / 2]), splat(per_toll << j % 2 * 16));
@@ -244,7 +232,7 @@ template <class T>
 void Screen::Bounds::compute(const Tile<T>& x) {
   const auto run = [&]<bool Rectified, bool Dense>() {
     for (int64_t block = 0; block * kBlock < screen_.width_; block++) {
-      list<Rectified, Dense>(x, block * kBlock);
+      list<Rectified>(x, block * kBlock);
       with_count<kPanelVectors>(screen_.panel_ / kInts, [&]<int V>() {
         for (int64_t k = 0; k < screen_.padded_; k += screen_.panel_) add_block<Rectified, Dense, V>(x, k, block);
       });

@@ -41,9 +41,9 @@ class Screen {
 
    private:
     const Screen& screen_;
-    // For one block of units, the non-zeros of all rows in order: (t, t²), and where the unit's weights are.
-    Buffer<int32_t> features_, places_;
-    int32_t ends_[kTileRows + 1] = {};
+    // For one block of units: each row's (t, t²), and a bit for each that is not zero.
+    Buffer<int32_t> features_;
+    uint64_t listed_[kTileRows];
     int64_t stride_;               // not a large power of two, which would crowd one cache set
     Buffer<uint32_t> costs_;       // (row, padded K)
     Vec<float> slack_[kTileRows];  // a row's bound is the ceiling and the sum of these, less cost / per_nat
@@ -52,7 +52,7 @@ class Screen {
     double cost_of(int row, double score) const {
       return (screen_.ceiling_ + sum_of(slack_[row]) - score) * screen_.per_nat_ + 1;
     }
-    template <bool Rectified, bool Dense, class T>
+    template <bool Rectified, class T>
     void list(const Tile<T>&, int64_t first_unit);
     template <bool Rectified, bool Dense, int Vectors, class T>
     void add_block(const Tile<T>&, int64_t first_component, int64_t block);

@@ -47,47 +47,45 @@ Sparse::Sparse(const Components& c) : K_(c.K), width_(round_up(c.D, kInts)), fie
     if (!(c.rectified ? pack<true>(c, k) : pack<false>(c, k))) far_.push_back(k);
 }
 
-// For each block of one stretch, the values of all rows that are not zero, and where their units' factors are.
-struct Sparse::Lists {
-  static constexpr int kRoom = kBlock * (kTileRows + 1);
-  int64_t first_unit = 0;
-  int blocks = 0, ends[kBlocks][kTileRows + 1] = {};
-  Buffer<int32_t> room{2 * kBlocks * kRoom};
-  int32_t *values = room, *places = room + kBlocks * kRoom;
+// One stretch of a tile's units, with a bit for each value that is not zero.
+struct Sparse::Stretch {
+  const Tile<float>& x;
+  const int64_t first_unit;
+  const int units = int(std::min<int64_t>(kStretch, x.width - first_unit));
+  uint32_t listed[kBlocks][kTileRows] = {};
 
-  void fill(const Tile<float>& x, int64_t first, int32_t unit_bytes) {
-    first_unit = first, blocks = int(std::min<int64_t>(kBlocks, ceil_div(x.width - first, kBlock)));
+  Stretch(const Tile<float>& x, int64_t first_unit) : x(x), first_unit(first_unit) {
     for (int i = 0; i < x.rows; i++)
-      for (int block = 0; block < blocks; block++) {
-        int32_t *value = values + block * kRoom, *place = places + block * kRoom, n = ends[block][i];
-        for (int d = block * kBlock; d < std::min<int64_t>((block + 1) * kBlock, x.width - first); d += kInts) {
-          const Vec<float> some = load(x.row(i) + first + d);
-          compress(place + n, (iota() + d) * unit_bytes, nonzero(some));
-          n += compress(value + n, Ints(some), nonzero(some));
-        }
-        ends[block][i + 1] = n;
+      for (int first = 0; first < units; first += kBlock) {
+        uint32_t bits = 0;
+        for (int d = 0; d < std::min(kBlock, units - first); d += kInts)
+          bits |= nonzero(load(x.row(i) + first_unit + first + d)) << d;
+        listed[first / kBlock][i] = bits;
       }
   }
 };
 
 template <bool Rectified, int Vectors>
-void Sparse::add_panel(const Lists& lists, int rows, int64_t first_component, double* scores) const {
-  constexpr int kWidth = Vectors * kInts;
-  const char* factors = reinterpret_cast<const char*>(table_ + (first_component / kWidth * width_ + lists.first_unit) *
-                                                                   (2 + Rectified) * kWidth);
+void Sparse::add_panel(const Stretch& stretch, int64_t first_component, double* scores) const {
+  constexpr int kWidth = Vectors * kInts, kUnitStride = (2 + Rectified) * kWidth;
+  const int rows = stretch.x.rows;
+  const int64_t stride = stretch.x.stride;
   alignas(64) float costs[kTileRows][kWidth], by_component[kWidth][kTileRows];
-  for (int block = 0; block < lists.blocks; block++) {
-    const int32_t *values = lists.values + block * Lists::kRoom, *places = lists.places + block * Lists::kRoom;
-    for (int i = 0, entry = 0; i < rows; i++) {
+  for (int block = 0; block * kBlock < stretch.units; block++) {
+    const int64_t first = stretch.first_unit + block * kBlock;
+    const float *factors = table_ + (first_component / kWidth * width_ + first) * kUnitStride,
+                *row = stretch.x.data + first;
+    for (int i = 0; i < rows; i++, row += stride) {
+      prefetch(row + 2 * stride, kBlock + 1);
       Vec<float> sum[Vectors] = {};
-      for (const int end = lists.ends[block][i + 1]; entry < end; entry++) {
-        const float* unit = reinterpret_cast<const float*>(factors + places[entry]);
-        const Vec<float> x = Vec<float>(splat(values[entry]));
+      each_bit(stretch.listed[block][i], [&](int64_t d) {
+        const float* unit = factors + d * kUnitStride;
+        const Vec<float> x = splat(row[d]);
         PYIG_UNROLL for (int v = 0; v < Vectors; v++) {
           const Vec<float> slope = load(unit + v * kInts) * x + load(unit + kWidth + v * kInts);
           sum[v] += Rectified ? slope * x + load(unit + 2 * kWidth + v * kInts) : slope * x;
         }
-      }
+      });
       PYIG_UNROLL for (int v = 0; v < Vectors; v++)
           store(costs[i] + v * kInts, block ? sum[v] + load(costs[i] + v * kInts) : sum[v]);
     }
@@ -96,7 +94,7 @@ void Sparse::add_panel(const Lists& lists, int rows, int64_t first_component, do
   for (int64_t k = first_component; k < std::min(first_component + kWidth, K_); k++) {
     double *out = scores + k * kScoreStride, start = start_[k];
     const float* cost = by_component[k - first_component];
-    if (lists.first_unit == 0) std::fill_n(out, rows, start);
+    if (stretch.first_unit == 0) std::fill_n(out, rows, start);
     PYIG_VECTORISE for (int i = 0; i < rows; i++) out[i] -= cost[i];
   }
 }
@@ -104,11 +102,10 @@ void Sparse::add_panel(const Lists& lists, int rows, int64_t first_component, do
 void Sparse::score_all(const Exact<float>& exact, const Tile<float>& x, double* scores) const {
   with_flag(exact.rectified, [&](auto rectified) {
     if (int64_t(far_.size()) > K_ / 3) return exact.score_all<rectified>(x, scores);
-    Lists lists;
     for (int64_t first = 0; first < width_; first += kStretch) {
-      lists.fill(x, first, int32_t(fields_ * panel_ * sizeof(float)));
+      const Stretch stretch(x, first);
       with_count<kPanelVectors>(panel_ / kInts, [&]<int V>() {
-        for (int64_t k = 0; k < K_; k += panel_) add_panel<rectified, V>(lists, x.rows, k, scores);
+        for (int64_t k = 0; k < K_; k += panel_) add_panel<rectified, V>(stretch, k, scores);
       });
     }
     if (!far_.empty()) exact.score_some<rectified>(x, far_, scores);

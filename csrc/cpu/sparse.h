@@ -25,11 +25,11 @@ class Sparse {
   Buffer<double> start_;      // (K)
   std::vector<int32_t> far_;  // the components that are left to Exact
 
-  struct Lists;
+  struct Stretch;
   template <bool Rectified>
   bool pack(const Components&, int64_t k);
   template <bool Rectified, int Vectors>
-  void add_panel(const Lists&, int rows, int64_t first_component, double* scores) const;
+  void add_panel(const Stretch&, int64_t first_component, double* scores) const;
 };
 
 }  // namespace pyig
