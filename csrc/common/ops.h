@@ -69,8 +69,9 @@ bool viterbi(const Context&, const Chain&, int64_t* states, double* log_joint);
 // counts is (upper.words, lower.words). False for a word outside its range.
 bool cooccurrence(const Context&, int64_t B, WordMap upper, WordMap lower, Span down, Span across, int64_t* counts);
 
-// CPU back ends alone. Makes up to `joins` joins of clusters, in place, each the one that loses the least likelihood
-// among those that `neighbours` (K, each) links. `usual` (D) is a prior's variance. `kept` (K) tells which are left.
+// CPU back ends alone. Makes up to `joins` joins of clusters, in place, among those that `neighbours` (K, each)
+// links. Each loses the least likelihood, where a loss weighs more in a large cluster. `usual` (D) is a prior's
+// variance. `kept` (K) tells which are left.
 void join_clusters(const Context&, Stats, bool rectified, const double* usual, double least_variance,
                    const int64_t* neighbours, int64_t each, int64_t joins, bool* kept);
 

@@ -84,7 +84,7 @@ class Estimator(Fitted):
         best = None
         for _ in range(1 if warm else self.n_init):
             fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)
-            fit.average = fit.average if self.algorithm == "online" else None
+            fit.average = self._resume_average(fit.chain) if warm and self.algorithm == "online" else None
             tol = fit.default_tolerance(sum(sizes)) if self.tol is None else self.tol
             history, converged = self._run(fit, self._passes(fit, rows, ranks, sizes, rng, warm, tol), tol, callback)
             if best is None or history[-1] > best[1][-1]:
@@ -103,6 +103,7 @@ class Estimator(Fitted):
         warm = self.__sklearn_is_fitted__()
         rows, ranks, sizes, rng = self._prepare(X, sample_weight, warm)
         fit = self._resume(rows, ranks, sizes, rng) if warm else self._begin(rows, ranks, sizes, rng)
+        fit.average = self._resume_average(fit.chain) if warm else None
         evidence = expect(fit.chain, rows.batches(fit.chain.batch_rows()), rows, ranks)
         fit.online_step(evidence, self.step_size)
         if evidence.weight > 0:
@@ -160,15 +161,16 @@ class Estimator(Fitted):
             priors = start.begin(rows, ranks, sizes, K, chain.rectified, chain.means, 0.0, rng)[1]
         else:
             priors = [ops.Prior(p.variance.to(rows.device), p.rate.to(rows.device)) for p in self._priors]
+        return Fit(chain, self._rule(priors))
+
+    def _resume_average(self, chain: Chain) -> Average:
         average = self._average
         # The running mean speaks for the parameters that it gave, and not for ones edited since.
         if average is not None and self._average_gave == _fingerprint(chain):
-            evidence = Evidence.unflatten([t.to(rows.device) for t in average.evidence.flatten()])
-            average = Average(evidence, average.seen, average.full)
-        else:
-            seen = max(average.seen if average else self._rows_seen, 1024.0 if self._priors is None else 1.0)
-            average = Average(chain.expected_evidence(), seen, min(seen, 1024.0))
-        return Fit(chain, self._rule(priors), average)
+            evidence = Evidence.unflatten([t.to(chain.weights.device) for t in average.evidence.flatten()])
+            return Average(evidence, average.seen, average.full)
+        seen = max(average.seen if average else self._rows_seen, 1024.0 if self._priors is None else 1.0)
+        return Average(chain.expected_evidence(), seen, min(seen, 1024.0))
 
     def _passes(
         self, fit: Fit, rows: Rows, ranks: Ranks, sizes: list[int], rng: np.random.Generator, warm: bool, tol: float

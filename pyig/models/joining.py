@@ -21,6 +21,12 @@ def centres_of(stats: ops.Stats, otherwise: Tensor) -> Tensor:
     return torch.where(count > 0, stats.mean * (stats.positives / count), otherwise)
 
 
+def parameters_of(stats: ops.Stats, centres: Tensor, rectified: bool, prior: ops.Prior, min_std: float) -> ops.Maximum:
+    """Always with the prior: within a sample's cluster, many units are constant by chance."""
+    for_empty = ops.Packed(stats.count, centres, prior.variance.sqrt().expand_as(centres), rectified)
+    return for_empty.maximize(stats, prior=prior, min_std=min_std)
+
+
 def join_down(
     x: Tensor,
     weight: Tensor | None,
@@ -39,9 +45,8 @@ def join_down(
         )
         seeds = seeds[left]
         if size > K:
-            stds = prior.variance.sqrt().expand_as(seeds)
-            log_weight, mean, std, _ = ops.maximize(stats, seeds, stds, rectified, prior=prior, min_std=min_std)
-            stats = ops.mixture_stats(x, log_weight, mean, std, rectified, weight)
+            log_weight, mean, std, _ = parameters_of(stats, seeds, rectified, prior, min_std)
+            stats = ops.Packed(log_weight, mean, std, rectified).mixture_stats(x, weight)
     return centres_of(stats, seeds)
 
 

@@ -89,5 +89,4 @@ def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def rows_of(x: Tensor, rows: np.ndarray) -> Tensor:
-    readable = x if x.dtype.is_signed or x.itemsize == 1 else x.double()
-    return readable.index_select(0, torch.from_numpy(rows).to(x.device))
+    return x.index_select(0, torch.from_numpy(rows).to(x.device))

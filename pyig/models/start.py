@@ -8,11 +8,10 @@ from torch import Tensor
 
 from pyig import ops
 from pyig.models import seeds
-from pyig.models.chain import Chain, Evidence
-from pyig.models.joining import centres_of, join_down
+from pyig.models.chain import Chain
+from pyig.models.joining import centres_of, join_down, parameters_of
 from pyig.models.ranks import Ranks
 from pyig.models.rows import Batch, Rows, concatenate
-from pyig.models.rule import Rule
 from pyig.ops import checks
 from pyig.ops.backend import result_dtype
 
@@ -32,18 +31,17 @@ def begin(
 ) -> tuple[Chain, list[ops.Prior]]:
     """Start from the rows nearest to `centres`, or from clusters of its own. `sizes` are the ranks' numbers of rows."""
     layers, weight = _draw_sample(rows, sizes, max(K), rectified, ranks, rng)
+    layers = [x if x.dtype.is_signed or x.itemsize == 1 else x.double() for x in layers]  # torch cannot index those
     with rows.explained(rectified):
         if centres is None:
             found = map(partial(_find_centres, weight=weight, min_std=min_std, rng=rng), layers, K, rectified)
             centres = [c.to(rows.device) for c in ranks.gather([c.cpu() for c in found])[0]]
         stats = list(map(_cluster_stats, layers, [weight] * len(K), centres, rectified))
         priors = list(map(_choose_prior, stats, (x.dtype for x in layers)))
-    no_pairs = [stats[0].count.new_zeros(K[i : i + 2]) for i in range(len(K) - 1)]
-    stds = [prior.variance.sqrt().expand_as(c) for prior, c in zip(priors, centres, strict=True)]
-    # The start always has its prior: within a sample's cluster, many units are constant by chance.
-    rule = Rule(priors, 1.0, "exact", min_std)
-    chain, _ = rule.maximize(Evidence(stats, no_pairs), Chain(stats[0].count, no_pairs, centres, stds, rectified))
-    return chain, priors
+    fits = list(map(partial(parameters_of, min_std=min_std), stats, centres, rectified, priors))
+    weights = fits[0].log_weight.exp()
+    even = [weights.new_full(K[i : i + 2], 1 / K[i + 1]) for i in range(len(K) - 1)]
+    return Chain(weights, even, [fit.mean for fit in fits], [fit.std for fit in fits], rectified), priors
 
 
 def _draw_sample(
