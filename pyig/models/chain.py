@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyig import ops
 from pyig.ops.backend import result_dtype
 from pyig.ops.checks import LIVE_MARGIN
+
+_CACHED_VALUES = 2**14
 
 
 @dataclass(frozen=True)
@@ -145,17 +148,23 @@ class Chain:
             layers.append(ops.Stats(share, moments, share.new_zeros(())))
         return Evidence(layers, [share[:, None] * t for share, t in zip(shares, self.transitions, strict=False)])
 
-    def sample(self, n: int, generator: torch.Generator) -> tuple[list[Tensor], Tensor]:
-        """Draw each layer's rows, and their states (n, L)."""
-        options = {"generator": generator, "dtype": torch.float64, "device": self.weights.device}
-        rows, states = [], [torch.zeros(n, dtype=torch.int64, device=self.weights.device)]
-        for layer, step in enumerate([self.weights[None], *self.transitions]):
+    def sample(self, n: int, rng: np.random.Generator) -> tuple[list[np.ndarray], np.ndarray]:
+        """Draw each layer's rows, and their states (n, L). NumPy's normals take half the time of torch's."""
+        layers, states = [], np.empty((n, len(self.means)), np.int64)
+        for layer, given in enumerate(zip([self.weights[None], *self.transitions], self.means, self.stds, strict=True)):
+            step, mean, std = (t.cpu().numpy() for t in given)
+            (K, D), rows = mean.shape, np.empty((n, mean.shape[1]))
             # Row j of the step covers [j, j + 1), so that one search serves every lower state.
-            edges = step.cumsum(1) / step.sum(1, keepdim=True) + torch.arange(len(step), device=step.device)[:, None]
-            found = torch.searchsorted(edges.flatten(), states[-1] + torch.rand(n, **options), right=True)  # type: ignore[call-overload]
-            state = (found - states[-1] * step.shape[1]).clamp(0, step.shape[1] - 1)
-            y = torch.randn(n, self.means[layer].shape[1], **options)  # type: ignore[call-overload]
-            y.mul_(self.stds[layer][state]).add_(self.means[layer][state])
-            rows.append(y.clamp_min_(0) if self.rectified[layer] else y)
-            states.append(state)
-        return rows, torch.stack(states[1:], 1)
+            edges = (step.cumsum(1) / step.sum(1, keepdims=True) + np.arange(len(step))[:, None]).ravel()
+            size = max(1, _CACHED_VALUES // D)
+            for first in range(0, n, size):
+                y, state = rows[first : first + size], states[first : first + size, layer]
+                lower = states[first : first + size, layer - 1] if layer else 0
+                np.minimum(edges.searchsorted(lower + rng.random(len(y)), "right") - lower * K, K - 1, out=state)
+                rng.standard_normal(out=y)
+                y *= std.take(state, 0)
+                y += mean.take(state, 0)
+                if self.rectified[layer]:
+                    np.maximum(y, 0, out=y)
+            layers.append(rows)
+        return layers, states

@@ -17,6 +17,7 @@ from pyig.models.rows import Batch, Rows
 from pyig.models.rule import Rule, reseed
 
 _DECAY, _PATIENCE = 0.6, 5  # after t batches, the step is (1 + (t - 1) / patience) ** -decay
+_MOST_BATCHES = 512  # in a pass over an array. More steps cost more than they gain, once they have decayed
 _CREEP, _MOMENTUM = 0.25, 0.9  # momentum sets in when a step gains this share of the last one's gain, and grows to this
 _FAR = 10  # a leap pays if a step gains this many times the least, and this many passes are left
 _LEAST_TOLERANCE, _OF_CHANCE = 1e-3, 0.02
@@ -116,6 +117,8 @@ class Fit:
         self, rows: Rows, ranks: Ranks, most: int, step_size: float | None, rng: np.random.Generator
     ) -> Iterator[float]:
         size = max(1024, 16 * max(map(len, self.chain.means)))
+        if not step_size:
+            size = max(size, min((rows.size or 0) // _MOST_BATCHES, self.chain.batch_rows()))
         nothing = Batch([torch.empty(0, D, device=rows.device) for D in rows.widths], None)
         for _ in range(most):
             batches, total, weight = rows.mixed_batches(size, rng), 0.0, 0.0

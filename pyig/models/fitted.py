@@ -138,6 +138,7 @@ class Fitted(DensityMixin, BaseEstimator, ABC):
             raise ValueError(f"n_samples must be a positive integer, not {n_samples!r}.")
         like = getattr(self, "weights_", None)
         device = like.device if isinstance(like, Tensor) else torch.device("cpu")
-        generator = torch.Generator(device).manual_seed(int(generator_of(self.random_state).integers(2**63)))
-        layers, states = self._chain(device).sample(int(n_samples), generator)
-        return (layers, states) if isinstance(like, Tensor) else ([x.numpy() for x in layers], states.numpy())
+        layers, states = self._chain(device).sample(int(n_samples), generator_of(self.random_state))
+        if isinstance(like, Tensor):
+            return [torch.from_numpy(x).to(device) for x in layers], torch.from_numpy(states).to(device)
+        return layers, states

@@ -15,6 +15,7 @@ from pyig.models.transfer import send
 from pyig.ops import checks
 
 Array = np.ndarray | Tensor
+_FEW_ROWS, _JOINED_ROWS = 500, 4096  # a call on fewer costs more than copying them into a larger batch does
 
 
 class Batch(NamedTuple):
@@ -126,10 +127,13 @@ class Rows:
         return Batch([send(as_tensor(x[rows]), self.device) for x in block], weight)
 
     def batches(self, most: int, first: int = 0, step: int = 1) -> Iterator[Batch]:
-        """Rows `first::step` of each block in order, at most `most` at a time. Empty data gives one empty batch."""
-        for block in self._blocks():
-            for begin in range(first, max(first + 1, len(block[0])), most * step):
-                yield self._cut(block, slice(begin, begin + most * step, step))
+        """Rows `first::step` in order, at most `most` at a time. Empty data gives one empty batch."""
+        pieces = (
+            self._cut(block, slice(begin, begin + most * step, step))
+            for block in self._blocks()
+            for begin in range(first, max(first + 1, len(block[0])), most * step)
+        )
+        return _joined(pieces, min(most, _JOINED_ROWS)) if self._streamed else pieces
 
     def mixed_batches(self, size: int, rng: np.random.Generator) -> Iterator[Batch]:
         """A stream's own batches, or batches that each draw evenly on the whole of an array."""
@@ -185,6 +189,24 @@ class Rows:
     def give_back(self, result: Tensor) -> Any:
         """NumPy in, NumPy out; tensors in, tensors out on their device."""
         return result.cpu().numpy() if self.home is None else result.to(self.home)
+
+
+def _joined(batches: Iterable[Batch], most: int) -> Iterator[Batch]:
+    """Join small neighbours of one dtype, to at most `most` rows."""
+    held, rows = list[Batch](), 0
+    for batch in batches:
+        n = len(batch.layers[0])
+        unlike = held and any(a.dtype != b.dtype for a, b in zip(held[0].layers, batch.layers, strict=True))
+        if held and (unlike or n >= _FEW_ROWS or rows + n > most):
+            yield concatenate(held)
+            held, rows = [], 0
+        if n >= _FEW_ROWS:
+            yield batch
+        else:
+            held.append(Batch([x.clone() for x in batch.layers], None))  # a source may fill one buffer again
+            rows += n
+    if held:
+        yield concatenate(held)
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

@@ -113,7 +113,10 @@ def _weighted_stats(x: Tensor, weights: Tensor, rectified: bool) -> tuple[Tensor
 
 @torch.no_grad()
 def weighted_stats(x: Tensor, weights: Tensor, rectified: bool = True) -> Stats:
-    """Gather the statistics of x under given (N, K) weights. The time grows with the weights that are not zero."""
+    """Gather the statistics of x under given (N, K) weights.
+
+    The time grows with the weights that are not zero, and tiny ones take float64. So zero the tail of a softmax.
+    """
     count, moments = _weighted_stats(x, weights, rectified)
     return Stats(count, moments, count.new_zeros(()))
 

@@ -72,6 +72,23 @@ def test_any_form_of_the_same_data(form, tmp_path):
     np.testing.assert_allclose(model.score_samples(data), clean.score_samples(X), atol=1e-3)
 
 
+def test_a_stream_of_any_sizes_and_dtypes_that_refills_one_buffer():
+    x = np.tile(X, (20, 1)) + np.arange(20 * len(X), dtype=np.float32)[:, None] % 7
+    x[:3] = 70_000  # beyond float16, which the next batch has
+    parts = np.split(x, [3, 10, 10, 900, *range(1000, len(x), 100)])
+
+    class Source:
+        def __iter__(self):
+            yield from (parts[0].astype(np.int64), parts[1].astype(np.float16))
+            buffer = np.empty_like(x)
+            for part in parts[2:]:
+                buffer[: len(part)] = part
+                yield buffer[: len(part)]
+
+    model = RectifiedMixture(3, random_state=0).fit(x[3:])
+    np.testing.assert_allclose(model.score_samples(Source()), model.score_samples(x), rtol=1e-5, atol=1e-3)
+
+
 def spoilt(value):
     x = np.tile(X, (200, 1))
     x[100_000, 4] = value

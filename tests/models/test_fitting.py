@@ -179,6 +179,15 @@ def test_online_em_nears_batch_em_in_five_passes(Mixture):
     assert online.score(held_out) - floor > 0.98 * (batch - floor)
 
 
+def test_online_em_cuts_a_large_array_into_few_batches(monkeypatch):
+    x, sizes, expect = rows(1_500_000, 2, 3, False, 3.0), [], Chain.expect
+    wanted = GaussianMixture(3, random_state=0).fit(x).score(x)
+    monkeypatch.setattr(Chain, "expect", lambda *given: sizes.append(len(given[1][0])) or expect(*given))
+    assert GaussianMixture(3, algorithm="online", max_iter=1, random_state=0).fit(x).score(x) > wanted - 0.002
+    assert sum(sizes) == len(x)
+    assert len(sizes) < 600
+
+
 def test_a_constant_float32_column_is_as_wide_with_weights_as_without():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 4)).astype(np.float32)
