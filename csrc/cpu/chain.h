@@ -77,6 +77,15 @@ class Emissions {
   }
   T* row(size_t l, int i) const { return values_[l] + i * steps[l].width; }
 
+  // Writes the states of a row that are not -inf, and gives how many. `out` needs room for a vector more than all.
+  int list_possible(size_t l, int i, int32_t* out) const {
+    const T* values = row(l, i);
+    int n = 0;
+    for (int32_t k = 0, width = int32_t(steps[l].width); k < width; k += kLanes<T>)
+      n += compress_range(out + n, k, at_most(splat(std::numeric_limits<T>::lowest()), load(values + k)));
+    return n;
+  }
+
  private:
   const Chain& chain_;
   std::vector<Buffer<T>> values_;

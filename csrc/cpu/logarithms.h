@@ -74,13 +74,7 @@ class Logarithms {
     return top + logarithm(sum);
   }
 
-  int list(size_t l, int i) {
-    const T* emission = emissions_.row(l, i);
-    int32_t *states = layers_[l].states, n = 0;
-    for (int32_t k = 0, width = int32_t(steps_[l].width); k < width; k += kLanes<T>)
-      n += compress_range(states + n, k, at_most(splat(std::numeric_limits<T>::lowest()), load(emission + k)));
-    return layers_[l].n = n;
-  }
+  int list(size_t l, int i) { return layers_[l].n = emissions_.list_possible(l, i, layers_[l].states); }
 
   void forward(size_t l, const T* emission) {
     const Layer& layer = layers_[l];

@@ -124,7 +124,10 @@ bool log_prob(const Context& context, Mixture& mixture, Matrix x, double margin,
         scorer.score_all(tile);
       } else if (scorer.find(tile)) {
         std::fill_n(data, tile.rows * K, -kInfinity);
-        for (int64_t p = 0; p < scorer.pairs; p++) data[scorer.row[p] * K + scorer.component[p]] = scorer.score[p];
+        for (int64_t p = 0; p < scorer.pairs; p++) {
+          const double score = scorer.score[p], least = scorer.best[scorer.row[p]] - margin;
+          data[scorer.row[p] * K + scorer.component[p]] = score < least ? -kInfinity : score;
+        }
         return;
       }
       constexpr int kBand = 64, W = kLanes<double>;  // a few cache lines of each of W rows at a time

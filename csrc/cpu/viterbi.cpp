@@ -1,5 +1,7 @@
 // Viterbi, in float64. Lanes run over a layer's states.
 // No pointers back are stored: the way back recomputes one column of each step.
+#include <span>
+
 #include "cpu/chain.h"
 
 namespace pyig {
@@ -8,13 +10,14 @@ namespace {
 constexpr int W = kLanes<double>;
 using Doubles = Vec<double>;
 
-// best[k] = emission[k] + max over j of (before[j] + log_transition[j, k])
-void best_step(const Step& s, const double* transitions, const double* before, double* best) {
+// best[k] = emission[k] + max over j in `sources` of (before[j] + log_transition[j, k])
+void best_step(const Step& s, const double* transitions, std::span<const int32_t> sources, const double* before,
+               double* best) {
   for (int64_t first = 0; first < s.width; first += 8 * W)
     with_count<8>((s.width - first) / W, [&]<int V>() {
       Doubles top[V];
       PYIG_UNROLL for (int v = 0; v < V; v++) top[v] = splat(-kInfinity);
-      for (int64_t j = 0; j < s.from; j++)
+      for (const int64_t j : sources)
         PYIG_UNROLL for (int v = 0; v < V; v++) top[v] =
             larger(top[v], before[j] + load(transitions + j * s.width + first + v * W));
       PYIG_UNROLL for (int v = 0; v < V; v++) store(best + first + v * W, top[v] + load(best + first + v * W));
@@ -50,10 +53,15 @@ bool viterbi(const Context& context, const Chain& chain, int64_t* states, double
   const Buffer<double> zeros(steps.back().width, 0.0);
   return each_part(context, chain, [&](Part part) {
     Emissions<double> best(chain);
+    std::vector<int32_t> possible(std::ranges::max(steps, {}, &Step::width).width + kInts);
     const auto tile = [&](int64_t begin, int rows) {
       if (!best.read(begin, rows)) return false;
       for (size_t l = 0; l < L; l++)
-        for (int i = 0; i < rows; i++) best_step(steps[l], out_of[l], l ? best.row(l - 1, i) : zeros, best.row(l, i));
+        for (int i = 0; i < rows; i++) {
+          possible[0] = 0;
+          const size_t n = l ? best.list_possible(l - 1, i, possible.data()) : 1;
+          best_step(steps[l], out_of[l], {possible.data(), n}, l ? best.row(l - 1, i) : zeros, best.row(l, i));
+        }
       for (size_t l = L; l-- > 0;)
         for (int i = 0; i < rows; i++) {
           int64_t* path = states + (begin + i) * L;

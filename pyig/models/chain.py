@@ -14,6 +14,7 @@ from pyig.ops.backend import result_dtype
 from pyig.ops.checks import LIVE_MARGIN
 
 _CACHED_VALUES = 2**14
+_FINE_MARGIN = 46.1  # forward_backward gives 0 for a float64 posterior under 1e-20
 
 
 @dataclass(frozen=True)
@@ -85,19 +86,22 @@ class Chain:
         return [transitions.log() for transitions in self.transitions]
 
     @cached_property
-    def _margins(self) -> list[float]:
-        """How far a state's emission may trail the best before no transitions in or out can make up for it."""
-        margins = [LIVE_MARGIN] * len(self.means)
+    def _leeways(self) -> list[float]:
+        """For each layer, the most nats that the transitions in and out can give one state over another."""
+        leeways = [0.0] * len(self.means)
         for lower, log in enumerate(self._log_transitions):
             for layer, axis in ((lower, 0), (lower + 1, 1)):
-                margins[layer] += float((log.amax(axis) - log.amin(axis)).nan_to_num(0, math.inf).max())
-        return margins
+                leeways[layer] += float((log.amax(axis) - log.amin(axis)).nan_to_num(0, math.inf).max())
+        return leeways
 
-    def _arguments(self, batch: Sequence[Tensor], prune: bool = True) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        dtype = result_dtype(*batch) if prune else torch.float64
-        # A GPU scores every state anyway, and finding the margins would wait for it.
-        margins = self._margins if prune and self.weights.is_cpu else [math.inf] * len(batch)
-        emissions = [p.log_prob(x, dtype, margin) for p, x, margin in zip(self.packed, batch, margins, strict=True)]
+    def _arguments(self, batch: Sequence[Tensor], fine: bool = False) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """Rules out the states whose posteriors are not live or, if `fine`, would be zero in float64."""
+        dtype, margin = (torch.float64, _FINE_MARGIN) if fine else (result_dtype(*batch), LIVE_MARGIN)
+        # A GPU scores every state anyway, and finding the leeways would wait for it.
+        leeways = self._leeways if self.weights.is_cpu else [math.inf] * len(batch)
+        emissions = [
+            p.log_prob(x, dtype, margin + more) for p, x, more in zip(self.packed, batch, leeways, strict=True)
+        ]
         return emissions, torch.zeros_like(self.weights), self._log_transitions
 
     def expect(self, batch: Sequence[Tensor], weight: Tensor | None) -> Evidence:
@@ -124,10 +128,10 @@ class Chain:
         return ops.forward_backward(*self._arguments(batch)).log_likelihood.double()
 
     def posteriors(self, batch: Sequence[Tensor]) -> list[Tensor]:
-        """In full, however small: users take their logarithms."""
+        """Far below the live ones too, since users take their logarithms."""
         if not self.transitions:
             return [self.packed[0].log_prob(batch[0]).softmax(1)]
-        return ops.forward_backward(*self._arguments(batch, prune=False)).posteriors
+        return ops.forward_backward(*self._arguments(batch, fine=True)).posteriors
 
     def marginals(self) -> list[Tensor]:
         """Each layer's share of rows in each state."""

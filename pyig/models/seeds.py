@@ -37,8 +37,8 @@ def spheres(centres: Tensor, radius: float) -> ops.Packed:
 
 def spread(x: Tensor) -> float:
     """The typical deviation of a unit, or 1 if nothing varies."""
-    moved = x.double() - x[0].double()  # exactly 0 for a constant unit
-    deviation = float(moved.dist(moved.mean(0))) / moved.numel() ** 0.5
+    moved = x.to(torch.float64, copy=True).sub_(x[0].double())  # exactly 0 for a constant unit
+    deviation = float(moved.sub_(moved.mean(0)).square_().mean()) ** 0.5
     return deviation if deviation > 0 else 1.0
 
 

@@ -85,7 +85,7 @@ def test_a_layer_hmm_scores_as_the_twins_do():
     chain = chain, model.weights_.log(), [t.log() for t in model.transitions_]
     wanted, close = reference.forward_backward(*chain), {"atol": 1e-3, "rtol": 1e-5, "check_dtype": False}
     torch.testing.assert_close(model.score_samples(xs), wanted.log_likelihood, **close)
-    torch.testing.assert_close(model.predict_proba(xs), wanted.posteriors, **close)
+    torch.testing.assert_close(model.predict_proba(xs), wanted.posteriors, atol=2e-20, rtol=2e-3)
     torch.testing.assert_close(model.decode(xs).log_joint, reference.viterbi(*chain).log_joint, **close)
 
 
