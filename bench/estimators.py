@@ -102,8 +102,8 @@ def _fit_races(layer: data.Layer, peers: list[str]) -> Iterator[Result]:
 
 
 def calls(_: Path | None) -> Iterator[Result]:
-    """Small calls of a fitted GaussianMixture, and small fits"""
-    for D, K in ((8, 2), (64, 64), (512, 512)):
+    """Small calls of a fitted GaussianMixture, a large sample, and small fits"""
+    for D, K in ((8, 2), (64, 64), (512, 512), (20_000, 20)):
         x = check.draw_mixture(2 * K + 100, D, K, False)[0].numpy()
         ours = pyig.GaussianMixture(K, random_state=0).fit(x)
         theirs = mixture.GaussianMixture(K, covariance_type="diag", random_state=0)
@@ -111,11 +111,20 @@ def calls(_: Path | None) -> Iterator[Result]:
         theirs.precisions_cholesky_ = 1 / ours.stds_
         require(np.allclose(ours.score_samples(x), theirs.score_samples(x), atol=0.05), f"D={D} K={K}")
         models = {"pyig": ours, "scikit-learn": theirs}
-        sizes = [("predict", 1), ("predict", 100), ("predict_proba", 1), ("score", 1), ("sample", 1), ("fit", len(x))]
-        for method, N in sizes:
+        sizes = [("predict", 1), ("predict", 100), ("predict_proba", 1), ("score", 1), ("sample", 1)]
+        for method, N in (*sizes, ("sample", 2**22 // D), ("fit", len(x))):
             argument = N if method == "sample" else x[:N]
             contenders = {who: functools.partial(getattr(model, method), argument) for who, model in models.items()}
             yield Result(f"{method} N={N} D={D} K={K}", race(contenders, rounds=3))
+
+
+def streams(_: Path | None) -> Iterator[Result]:
+    """One pass of RectifiedMixture(64).fit over 100,000 rows as an array, and as a list of batches"""
+    x = data.synthetic("drawn", *data.SYNTHETIC["small"], N=100_000).x
+    model = pyig.RectifiedMixture(64, max_iter=5, tol=0, warm_start=True, random_state=0).fit(x).set_params(max_iter=1)
+    for size in (32, 256, 2048):
+        sources = {"pyig": x, "in batches": list(x.split(size))}
+        yield Result(f"batches of {size}", race({who: functools.partial(model.fit, X) for who, X in sources.items()}))
 
 
 def memory(_: Path | None) -> Iterator[Result]:

@@ -72,7 +72,7 @@ class Chain:
         K, D = zip(*(mean.shape for mean in self.means), strict=True)
         rows = min(2**35 // sum(mean.numel() for mean in self.means), 2**26 // sum(D), 2**20)
         if self.transitions:  # then a batch's emissions and posteriors are held
-            rows = min(rows, 2**21 // sum(K))
+            rows = min(rows, 2**22 // sum(K))
         return max(256, rows) * (1 if self.weights.is_cpu else 16)
 
     @cached_property
