@@ -119,11 +119,11 @@ def calls(_: Path | None) -> Iterator[Result]:
 
 
 def streams(_: Path | None) -> Iterator[Result]:
-    """One pass of RectifiedMixture(64).fit over 100,000 rows as an array, and as a list of batches"""
+    """One pass of RectifiedMixture(64).fit over 100,000 rows as a list of batches, against one array"""
     x = data.synthetic("drawn", *data.SYNTHETIC["small"], N=100_000).x
     model = pyig.RectifiedMixture(64, max_iter=5, tol=0, warm_start=True, random_state=0).fit(x).set_params(max_iter=1)
     for size in (32, 256, 2048):
-        sources = {"pyig": x, "in batches": list(x.split(size))}
+        sources = {"pyig": list(x.split(size)), "one array": x}
         yield Result(f"batches of {size}", race({who: functools.partial(model.fit, X) for who, X in sources.items()}))
 
 
