@@ -100,16 +100,34 @@ bool gather_stats(const Context& context, int parts, const Matrix& x, bool recti
   return ok;
 }
 
-// Whether some unit's weighted squares are so small that float32 may have lost them.
-bool faint(const Stats stats, bool rectified) {
-  double found = 0;
-#pragma omp simd reduction(+ : found)
+// A softmax's weights reach down to float32's least. Those are summed at so many times their size, or their products
+// would be lost. The first rows speak for all.
+double boost_for(const Matrix& weights) {
+  Reader<float> reader(weights, kTileRows);
+  const Tile<float> first = reader.read(0, int(std::min<int64_t>(kTileRows, weights.rows)));
+  int tiny = 0;
+  for (int i = 0; i < first.rows; i++)
+    PYIG_VECTORISE for (int64_t k = 0; k < first.width; k++) tiny |= (first.row(i)[k] > 0) & (first.row(i)[k] < 1e-20f);
+  return tiny && first.within(0, 2) ? 0x1p90 : 1;
+}
+
+// Takes the boost off again. False if float32 overflowed, or may have lost some unit's squares or weighted ones.
+bool settle(const Stats stats, bool rectified, double boost) {
+  // A row loses under float32's least value, and weighs at least `boost` times that.
+  const double shrink = 1 / boost, rounding = boost > 1 ? 1e5 * shrink : 1e300;
+  double doubts = 0;
+#pragma omp simd reduction(+ : doubts)
   for (int64_t i = 0; i < stats.K * stats.D; i++) {
     const Moments m = stats.get(i);
+    const double size = m.scatter + 1e-12 * m.positives * m.mean * m.mean;
     const bool any = (m.positives > 0) & (rectified | (m.mean != 0) | (m.positives < 1e-9));
-    found += (any & (m.scatter + 1e-12 * m.positives * m.mean * m.mean < 1e-34)) ? 1.0 : 0.0;
+    const bool products = size < smaller(1e-34, rounding * m.positives);
+    const bool squares = size < smaller(1e-34, 1e-17 * std::fabs(m.mean)) * m.positives;
+    doubts += ((any & (products | squares)) | !(size + m.zeros + m.mean < kInfinity)) ? 1.0 : 0.0;
+    stats.set(i, {m.zeros * shrink, m.positives * shrink, m.mean, m.scatter * shrink});
   }
-  return found > 0;
+  for (int64_t k = 0; k < stats.K; k++) stats.count[k] *= shrink;
+  return doubts == 0;
 }
 
 }  // namespace
@@ -206,15 +224,17 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
 
 bool weighted_stats(const Context& context, Matrix x, Matrix weights, bool rectified, Stats out) {
   return in_least_precision(fits_float(x.dtype) && fits_float(weights.dtype), [&]<class T>(T) {
+    const T boost = T(sizeof(T) == 4 ? boost_for(weights) : 1);
     const auto fill = [&](auto& buckets, Part part) {
-      Reader<T> reader(weights, kTileRows);
+      Reader<T> reader(weights, kTileRows, boost);
       return each_tile(part, [&](int64_t begin, int rows) {
         const Tile<T> tile = buckets.read(begin, rows), weight = reader.read(begin, rows);
-        return tile.valid(rectified) && weight.valid(true) && (buckets.add_all(tile, weight), true);
+        return tile.valid(rectified) && weight.within(0, boost * T(kLargest<T>)) &&
+               (buckets.add_all(tile, weight), true);
       });
     };
     return gather_stats<T>(context, parts_for(context, x, out.K), x, rectified, out, fill) &&
-           (sizeof(T) == 8 || !faint(out, rectified));
+           (sizeof(T) == 8 || settle(out, rectified, boost));
   });
 }
 

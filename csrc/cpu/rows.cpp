@@ -40,10 +40,11 @@ int64_t Tile<T>::nonzeros(int first_rows) const {
 }
 
 template <class T>
-Reader<T>::Reader(const Matrix& matrix, int64_t window)
-    : matrix_(matrix), width_(round_up(matrix.cols, kInts)), window_(std::min(window, matrix.rows)) {
+Reader<T>::Reader(const Matrix& matrix, int64_t window, T factor)
+    : matrix_(matrix), width_(round_up(matrix.cols, kInts)), window_(std::min(window, matrix.rows)), factor_(factor) {
   const Dtype own = sizeof(T) == 4 ? Dtype::f32 : Dtype::f64;
-  if (matrix.dtype != own || matrix.col_stride != 1 || matrix.cols != width_) converted_ = Buffer<T>(window_ * width_);
+  if (matrix.dtype != own || matrix.col_stride != 1 || matrix.cols != width_ || factor != 1)
+    converted_ = Buffer<T>(window_ * width_);
 }
 
 template <class T>
@@ -54,17 +55,18 @@ Tile<T> Reader<T>::read(int64_t begin, int rows) {
   if (!converted_) return {static_cast<const T*>(matrix_.data) + begin * down, down, width_, rows};
 
   T* out = converted_ + place * width_;
-  with_elements(matrix_, [&, width = width_](const auto* data) {
+  with_elements(matrix_, [&, width = width_, factor = factor_](const auto* data) {
     const auto* in = data + begin * down;
     for (int i = 0; i < rows; i++) std::fill_n(out + (i + 1) * width - kInts, kInts, T(0));
     if (across == 1) {
       for (int i = 0; i < rows; i++)
-        PYIG_VECTORISE for (int64_t d = 0; d < D; d++) out[i * width + d] = T(in[i * down + d]);
+        PYIG_VECTORISE for (int64_t d = 0; d < D; d++) out[i * width + d] = T(in[i * down + d]) * factor;
     } else {
       // A few columns at a time, so that a transposed matrix is read along its cache lines.
       for (int64_t first = 0; first < D; first += 8)
         for (int i = 0; i < rows; i++)
-          for (int64_t d = first; d < std::min(first + 8, D); d++) out[i * width + d] = T(in[i * down + d * across]);
+          for (int64_t d = first; d < std::min(first + 8, D); d++)
+            out[i * width + d] = T(in[i * down + d * across]) * factor;
     }
   });
   return {out, width_, width_, rows};

@@ -35,14 +35,15 @@ struct Tile {
 template <class T>
 class Reader {
  public:
-  // Tiles stay readable until `window` rows have been read.
-  Reader(const Matrix& matrix, int64_t window);
+  // Tiles stay readable until `window` rows have been read. Their values are multiplied by `factor`.
+  Reader(const Matrix& matrix, int64_t window, T factor = 1);
   Tile<T> read(int64_t begin, int rows);
   bool would_wrap(int rows) const { return used_ + rows > window_; }
 
  private:
   Matrix matrix_;
   int64_t width_, window_, used_ = 0;
+  T factor_;
   Buffer<T> converted_;
 };
 

@@ -137,6 +137,17 @@ def test_weights_of_every_size_on_rows_far_apart(backend, rectified):
     assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
 
 
+@pytest.mark.parametrize("scale", [1e-20, 1e-9, 1e-4, 1, 1e6])
+def test_weights_down_to_the_least_float32(backend, rectified, scale):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(700, 40, generator=generator).sub(1.5).relu() * scale
+    weights = (-400 * torch.rand(700, 30, generator=generator)).exp()
+    weights[:, :3] = torch.where(weights[:, :3] > 0, torch.tensor([2e-45, 1e-42, 1]), 0)
+    assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
+    weights[-300:] = 1e7  # long after the first rows
+    assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
+
+
 def test_constant_units(backend, rectified):
     x = torch.tensor([0.1, 1 / 3, 255, 7e5], device=backend).expand(900, -1)
     weights = torch.rand(900, 2, generator=torch.Generator().manual_seed(0)).to(backend)
