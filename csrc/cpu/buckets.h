@@ -15,6 +15,8 @@ inline bool crowded(int64_t pairs, int64_t rows, int64_t K, int64_t vectors) {
 template <class T, class Drain>
 class Buckets {
  public:
+  static constexpr int kWeightStride = kQueueStride;
+
   Buckets(const Matrix& x, int64_t K, bool rectified, Drain drain)
       : K_(K),
         D_(x.cols),
@@ -49,7 +51,7 @@ class Buckets {
     }
   }
 
-  // Queues the last tile for every component. The caller writes its weights to [k * kQueueStride + row].
+  // Queues the last tile for every component. The caller writes its weights to [k * kWeightStride + row].
   T* enqueue(const Tile<T>& x) {
     if (queued_ + kTileRows > kQueue) drain_queue();
     if (!queue_weights_) queue_weights_ = Buffer<T>(round_up(K_, kInts) * kQueueStride);

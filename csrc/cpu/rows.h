@@ -16,6 +16,12 @@ bool each_tile(Part part, F f, int tile_rows = kTileRows) {
   return true;
 }
 
+inline Matrix columns_of(Matrix m, int64_t begin, int64_t end) {
+  m.data = with_elements(m, [&](const auto* data) { return (void*)(data + begin * m.col_stride); });
+  m.cols = end - begin;
+  return m;
+}
+
 // Rows of T, each `width` long: a whole number of vectors, with zeros after the last column.
 template <class T>
 struct Tile {

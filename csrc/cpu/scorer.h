@@ -9,6 +9,10 @@
 
 namespace pyig {
 
+inline int parts_for(const Context& context, const Matrix& x, int64_t K) {
+  return count_parts(context, x.rows, 50 + x.cols * (K + 16) / 32.0);
+}
+
 // A mixture's tables for arithmetic in T, built on first use and kept with the mixture.
 template <class T>
 struct Tables {

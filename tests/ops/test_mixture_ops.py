@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -29,6 +30,18 @@ def test_odd_sizes(backend, rectified, N, D, K, apart):
     assert check.gradient_error(x, mean, std, rectified, weights) <= 1
     assert check.weighted_stats_error(x, weights.relu(), rectified) <= 1
     assert check.mixture_stats_error(x, log_weight, mean, std, rectified, weights[:, 0].relu()) <= 1
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+@pytest.mark.parametrize(("N", "D", "apart"), [(290, 451, 0.2), (290, 464, 0.01), (3001, 33, 1)])
+def test_threads_that_share_out_units_or_rows(backend, rectified, request, threads, N, D, apart):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    x, log_weight, mean, std = draw(backend, N, D, 19, rectified, apart)
+    weights = torch.randn(N, 19, generator=torch.Generator().manual_seed(1)).to(backend)
+    torch.set_num_threads(threads)
+    assert check.mixture_stats_error(x, log_weight, mean, std, rectified, weights[:, 0].relu()) <= 1
+    assert check.weighted_stats_error(x.T.contiguous().T, (weights - 1).relu(), rectified) <= 1
+    assert check.gradient_error(x, mean, std, rectified, weights) <= 1
 
 
 @given(
