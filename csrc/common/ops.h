@@ -71,7 +71,7 @@ bool cooccurrence(const Context&, int64_t B, WordMap upper, WordMap lower, Span 
 
 // CPU back ends alone. Makes up to `joins` joins of clusters, in place, among those that `neighbours` (K, each)
 // links. Each loses the least likelihood, where a loss weighs more in a large cluster. `usual` (D) is a prior's
-// variance. `kept` (K) tells which are left.
+// variance. `kept` (K) tells which are left, and their moments close ranks as (4, those, D).
 void join_clusters(const Context&, Stats, bool rectified, const double* usual, double least_variance,
                    const int64_t* neighbours, int64_t each, int64_t joins, bool* kept);
 

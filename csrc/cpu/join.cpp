@@ -127,6 +127,9 @@ void join_clusters(const Context& context, Stats stats, bool rectified, const do
     if (a != b) clusters.is_current(best) ? clusters.join(a, b) : pairs.push(clusters.pair(a, b));
   }
   for (int64_t k = 0; k < stats.K; k++) kept[k] = clusters.holder(k) == k;
+  for (int64_t row = 0, to = 0; row < 4 * stats.K; row++)
+    if (kept[row % stats.K])
+      memmove(stats.moments + to++ * stats.D, stats.moments + row * stats.D, stats.D * sizeof(double));
 }
 
 }  // namespace pyig

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,6 @@ from pyig import ops
 from pyig.ops.backend import result_dtype
 from pyig.ops.checks import LIVE_MARGIN
 
-_CACHED_VALUES = 2**14
 _FINE_MARGIN = 46.1  # forward_backward gives 0 for a float64 posterior under 1e-20
 
 
@@ -151,24 +149,3 @@ class Chain:
             moments = torch.stack([off * (gamma < 30), on, mean + std * lift, scatter])
             layers.append(ops.Stats(share, moments, share.new_zeros(())))
         return Evidence(layers, [share[:, None] * t for share, t in zip(shares, self.transitions, strict=False)])
-
-    def sample(self, n: int, rng: np.random.Generator) -> tuple[list[np.ndarray], np.ndarray]:
-        """Draw each layer's rows, and their states (n, L). NumPy's normals take half the time of torch's."""
-        layers, states = [], np.empty((n, len(self.means)), np.int64)
-        for layer, given in enumerate(zip([self.weights[None], *self.transitions], self.means, self.stds, strict=True)):
-            step, mean, std = (t.cpu().numpy() for t in given)
-            (K, D), rows = mean.shape, np.empty((n, mean.shape[1]))
-            # Row j of the step covers [j, j + 1), so that one search serves every lower state.
-            edges = (step.cumsum(1) / step.sum(1, keepdims=True) + np.arange(len(step))[:, None]).ravel()
-            size = max(1, _CACHED_VALUES // D)
-            for first in range(0, n, size):
-                y, state = rows[first : first + size], states[first : first + size, layer]
-                lower = states[first : first + size, layer - 1] if layer else 0
-                np.minimum(edges.searchsorted(lower + rng.random(len(y)), "right") - lower * K, K - 1, out=state)
-                rng.standard_normal(out=y)
-                y *= std.take(state, 0)
-                y += mean.take(state, 0)
-                if self.rectified[layer]:
-                    np.maximum(y, 0, out=y)
-            layers.append(rows)
-        return layers, states

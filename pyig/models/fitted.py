@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyig.models.chain import Chain
 from pyig.models.rows import Rows
+from pyig.models.sampling import draw
 from pyig.ops.backend import defers_errors
 
 # Each estimator's last chain, with a copy of the attributes that it was made from. Packing costs more than a small
@@ -138,7 +139,7 @@ class Fitted(DensityMixin, BaseEstimator, ABC):
             raise ValueError(f"n_samples must be a positive integer, not {n_samples!r}.")
         like = getattr(self, "weights_", None)
         device = like.device if isinstance(like, Tensor) else torch.device("cpu")
-        layers, states = self._chain(device).sample(int(n_samples), generator_of(self.random_state))
+        layers, states = draw(self._chain(device), int(n_samples), generator_of(self.random_state))
         if isinstance(like, Tensor):
             return [torch.from_numpy(x).to(device) for x in layers], torch.from_numpy(states).to(device)
         return layers, states

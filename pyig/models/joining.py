@@ -18,7 +18,8 @@ _NEIGHBOURS = 4  # each linked group then has five clusters or more, so up to 5 
 def centres_of(stats: ops.Stats, otherwise: Tensor) -> Tensor:
     """Each cluster's mean row, zeros included, or its row of `otherwise` if it is empty."""
     count = stats.count.unsqueeze(1)
-    return torch.where(count > 0, stats.mean * (stats.positives / count), otherwise)
+    centres = (stats.positives / count).mul_(stats.mean)
+    return torch.where(count > 0, centres, otherwise, out=centres)
 
 
 def parameters_of(stats: ops.Stats, centres: Tensor, rectified: bool, prior: ops.Prior, min_std: float) -> ops.Maximum:

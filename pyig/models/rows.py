@@ -161,6 +161,8 @@ class Rows:
         """Some of the rows that `count` counts, by their ascending indices."""
         if self._weight is not None:
             return self._cut(self._data, self._weight.nonzero()[:, 0].numpy()[indices])
+        if len(indices) == self.size:
+            return self._cut(self._data, slice(None))
         parts: list[Batch] = []
         begin = 0
         for block in self._blocks():

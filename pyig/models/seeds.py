@@ -12,6 +12,7 @@ from pyig import ops
 from pyig.ops.checks import MOST_COMPONENTS
 
 _ROWS_A_SEED = 8
+_FEW_VALUES = 2**16
 _LITTLE_WORK = 2**18  # values times seeds, below which a kernel's call costs more than it saves
 
 
@@ -22,9 +23,10 @@ def choose_seeds(x: Tensor, weight: Tensor | None, K: int, rng: np.random.Genera
     """
     if K == 1:
         return x[:1].double()
-    some = rng.permutation(len(x))[: max(2048, 8 * K)]
-    chances = np.ones(len(x)) if weight is None else weight.cpu().numpy()
-    rows = some[_far_apart(rows_of(x, some), chances[some], min(2 * K + 2, MOST_COMPONENTS), rng)]
+    chances, most = np.ones(len(x)) if weight is None else weight.cpu().numpy(), max(2048, 8 * K)
+    some = rng.permutation(len(x))[:most] if len(x) > most else np.arange(len(x))
+    few = rows_of(x, some) if len(x) > most else x
+    rows = some[_far_apart(few, chances[some], min(2 * K + 2, MOST_COMPONENTS), rng)]
     more = min(4 * K, len(x) // _ROWS_A_SEED, MOST_COMPONENTS) - len(rows)
     return rows_of(x, np.concatenate([rows, _draw(chances, max(more, 0), rng)])).double()
 
@@ -36,10 +38,12 @@ def spheres(centres: Tensor, radius: float) -> ops.Packed:
 
 
 def spread(x: Tensor) -> float:
-    """The typical deviation of a unit, or 1 if nothing varies."""
-    moved = x.to(torch.float64, copy=True).sub_(x[0].double())  # exactly 0 for a constant unit
-    deviation = float(moved.sub_(moved.mean(0)).square_().mean()) ** 0.5
-    return deviation if deviation > 0 else 1.0
+    """The typical deviation of a unit, in a few rows if those vary. It is 1 if nothing does."""
+    for some in (x[:: 1 + len(x) // (8 + _FEW_VALUES // x.shape[1])], x):
+        moved = some.to(torch.float64, copy=True).sub_(x[0].double())  # exactly 0 for a constant unit
+        if (variance := float(moved.sub_(moved.mean(0)).square_().mean())) > 0:
+            return variance**0.5
+    return 1.0
 
 
 def _draw(odds: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ from pyig.ops import checks
 from pyig.ops.backend import result_dtype
 
 _FEW_UNITS = 16  # with more, one row is too noisy a centre, and each moves to the mean of its nearest rows
+_FEW_ROWS = 4  # with no more a centre, each row pulls its own centre so near that none would change sides
 _GROUP = 256  # centres whose rows are summed together, which bounds the matrix of memberships
 
 
@@ -73,7 +74,7 @@ def _find_centres(
     if len(centres) == K:
         return centres
     stats = _cluster_stats(x, weight, centres, rectified)
-    if x.shape[1] > _FEW_UNITS:
+    if x.shape[1] > _FEW_UNITS and len(x) > _FEW_ROWS * len(centres):
         centres = centres_of(stats, centres)
         stats = _cluster_stats(x, weight, centres, rectified)
     return join_down(x, weight, centres, stats, K, rectified, _choose_prior(stats, x.dtype), min_std)
@@ -103,12 +104,12 @@ def _choose_prior(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
     The variance of all rows pooled would blur narrow clusters that lie far apart.
     """
     zeros, positives, mean, scatter = stats.moments
-    squares = mean * mean * positives
-    of_zeros = squares * zeros / stats.count.clamp_min(1e-300).unsqueeze(1)
+    squares = (mean * mean).mul_(positives)
+    about_all = (squares * zeros).div_(stats.count.clamp_min(1e-300).unsqueeze(1)).add_(scatter)
     n = float(stats.count.sum())
     if not n > 0:  # how a GPU reports a bad value
         raise ValueError("The statistics of X are not finite.")
-    rate, within, size = (sums.sum(0).cpu().numpy() / n for sums in (positives, scatter + of_zeros, squares))
+    rate, within, size = (sums.sum(0).cpu().numpy() / n for sums in (positives, about_all, squares))
     # A unit that is constant, but for rounding, or that rarely fires says nothing of its scale.
     rounding = 1e-16 if dtype == torch.float32 or dtype.itemsize < 4 else 1e-30
     known = (within > rounding * size) & (rate >= min(0.01, 30 / n))

@@ -115,13 +115,16 @@ def empty_maximum(like: Tensor, K: int, D: int) -> Maximum:
 def join_clusters(
     stats: Stats, rectified: bool, usual: Tensor, least_variance: float, neighbours: Tensor, joins: int
 ) -> tuple[Stats, Tensor]:
-    """Join clusters that `neighbours` (K, n) links, on the host. Gives those that are left, and their old indices."""
+    """Join clusters that `neighbours` (K, n) links, on the host. Gives those that are left, and their old indices.
+
+    This uses `stats` up.
+    """
     device = stats.count.device
-    count, moments = stats.count.to("cpu", copy=True), stats.moments.to("cpu", copy=True)
+    count, moments = stats.count.cpu(), stats.moments.cpu()
     usual, neighbours, kept = usual.cpu(), neighbours.cpu(), torch.empty_like(count, dtype=torch.bool)
     kernels, context = host_backend()
     clusters = describe(count, moments), rectified, pointer(usual), least_variance
     kernels.join_clusters(context, *clusters, pointer(neighbours), neighbours.shape[1], joins, pointer(kept))
     left = kept.nonzero()[:, 0]
-    joined = Stats(count[left].to(device), moments.index_select(1, left).to(device), stats.log_likelihood)
-    return joined, left.to(device)
+    moments = moments.flatten(0, 1)[: 4 * len(left)].unflatten(0, (4, -1))
+    return Stats(count[left].to(device), moments.to(device), stats.log_likelihood), left.to(device)
