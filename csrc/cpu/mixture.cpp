@@ -30,7 +30,7 @@ bool log_prob(const Context& context, Mixture& mixture, Matrix x, double margin,
       const int64_t K = out.cols;
       data += begin * K;
       if (margin == kInfinity) {
-        scorer.score_all(tile);
+        if (scorer.write_all(tile, data)) return;
       } else if (scorer.find(tile)) {
         std::fill_n(data, tile.rows * K, -kInfinity);
         for (int64_t p = 0; p < scorer.pairs; p++) {

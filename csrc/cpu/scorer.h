@@ -38,7 +38,7 @@ struct Tables {
         may_screen && rows >= 128 && kept.exact->valid && Screen::suits(mixture.K, mixture.D) && kept.exact->moderate;
     if (screening && !kept.screen) kept.screen.emplace(context, mixture, *kept.exact);
     Tables tables{*kept.exact, screening ? &*kept.screen : nullptr, nullptr};
-    if (rows >= 512)
+    if (rows >= std::min<int64_t>(512, 16 * mixture.D))
       tables.sparse = [&]() -> const Sparse& {
         const std::lock_guard held(mixture.lock);
         return kept.sparse ? *kept.sparse : kept.sparse.emplace(mixture);
@@ -85,11 +85,12 @@ class Scorer {
     return keep_live(x.rows);
   }
 
-  void score_all(const Tile<T>& x) {
-    if (!all) all = Buffer<double>(exact_.K * kScoreStride);
+  // Writes out[row * K + k]. False if it left all scores in `all` instead.
+  template <class Out>
+  bool write_all(const Tile<T>& x, Out* out) {
     if constexpr (sizeof(T) == 4)
-      if (sparse_ && Sparse::suits(x, exact_.K, exact_.rectified)) return sparse_().score_all(exact_, x, all);
-    exact_.rectified ? exact_.template score_all<true>(x, all) : exact_.template score_all<false>(x, all);
+      if (suits_sparse(x, true)) return sparse_().write_all(exact_, x, room(), out), true;
+    return score_all(x), false;
   }
 
   // Finds each pair's odds, exp(score - best), and each row's sum of those.
@@ -124,6 +125,18 @@ class Scorer {
   int64_t rest_ = 0;
 
   static int64_t capacity(const Tables<T>& tables) { return tables.exact.K * kTileRows + kInts; }
+
+  double* room() { return all ? all : all = Buffer<double>(exact_.K * kScoreStride); }
+
+  bool suits_sparse(const Tile<float>& x, bool by_row) const {
+    return sparse_ && Sparse::suits(x, exact_.K, exact_.rectified, by_row) && sparse_().few_are_far();
+  }
+
+  void score_all(const Tile<T>& x) {
+    if constexpr (sizeof(T) == 4)
+      if (suits_sparse(x, false)) return sparse_().score_all(exact_, x, room());
+    exact_.rectified ? exact_.template score_all<true>(x, room()) : exact_.template score_all<false>(x, room());
+  }
 
   // Each step is its own loop over the tile, so that no row waits for its own result.
   // False when too many components survive for scoring them one by one.

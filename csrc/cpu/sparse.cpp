@@ -5,12 +5,14 @@ namespace {
 
 // A panel's factors for a block of units stay in L1 while all rows pass. Sums leave float32 after a stretch of units.
 constexpr int kPanelVectors = std::min(64 / kInts, 8), kBlock = 32, kBlocks = 8, kStretch = kBlock * kBlocks;
+constexpr int kTurning = 20;  // Exact's scores lie by component, and to turn them costs as much as so many units
 
 }  // namespace
 
-bool Sparse::suits(const Tile<float>& x, int64_t K, bool rectified) {
+bool Sparse::suits(const Tile<float>& x, int64_t K, bool rectified, bool by_row) {
   const int rows = std::min(x.rows, 8);  // the first rows speak for the tile
-  return K >= 32 && x.width >= kBlock && x.nonzeros(rows) < (rectified ? 0.7 : 0.55) * rows * x.width;
+  const double most = (rectified ? 0.7 : 0.55) * x.width + by_row * kTurning;
+  return (by_row ? K >= 16 : K >= 32 && x.width >= kBlock) && x.nonzeros(rows) < most * rows;
 }
 
 // False for a component that is too far from zero.
@@ -65,12 +67,12 @@ struct Sparse::Stretch {
   }
 };
 
+// Writes the stretch's costs as (row, the panel's components).
 template <bool Rectified, int Vectors>
-void Sparse::add_panel(const Stretch& stretch, int64_t first_component, double* scores) const {
+void Sparse::cost_panel(const Stretch& stretch, int64_t first_component, float* costs) const {
   constexpr int kWidth = Vectors * kInts, kUnitStride = (2 + Rectified) * kWidth;
   const int rows = stretch.x.rows;
   const int64_t stride = stretch.x.stride;
-  alignas(64) float costs[kTileRows][kWidth], by_component[kWidth][kTileRows];
   for (int block = 0; block * kBlock < stretch.units; block++) {
     const int64_t first = stretch.first_unit + block * kBlock;
     const float *factors = table_ + (first_component / kWidth * width_ + first) * kUnitStride,
@@ -86,30 +88,63 @@ void Sparse::add_panel(const Stretch& stretch, int64_t first_component, double* 
           sum[v] += Rectified ? slope * x + load(unit + 2 * kWidth + v * kInts) : slope * x;
         }
       });
+      float* own = costs + i * kWidth;
       PYIG_UNROLL for (int v = 0; v < Vectors; v++)
-          store(costs[i] + v * kInts, block ? sum[v] + load(costs[i] + v * kInts) : sum[v]);
+          store(own + v * kInts, block ? sum[v] + load(own + v * kInts) : sum[v]);
     }
-  }
-  Tile<float>{costs[0], kWidth, kWidth, rows}.transpose_into(by_component[0], kTileRows);
-  for (int64_t k = first_component; k < std::min(first_component + kWidth, K_); k++) {
-    double *out = scores + k * kScoreStride, start = start_[k];
-    const float* cost = by_component[k - first_component];
-    if (stretch.first_unit == 0) std::fill_n(out, rows, start);
-    PYIG_VECTORISE for (int i = 0; i < rows; i++) out[i] -= cost[i];
   }
 }
 
-void Sparse::score_all(const Exact<float>& exact, const Tile<float>& x, double* scores) const {
-  with_flag(exact.rectified, [&](auto rectified) {
-    if (int64_t(far_.size()) > K_ / 3) return exact.score_all<rectified>(x, scores);
-    for (int64_t first = 0; first < width_; first += kStretch) {
-      const Stretch stretch(x, first);
-      with_count<kPanelVectors>(panel_ / kInts, [&]<int V>() {
-        for (int64_t k = 0; k < K_; k += panel_) add_panel<rectified, V>(stretch, k, scores);
+// Calls take(costs, first component, how many, whether it is the first stretch) for each panel of each stretch.
+template <class Take>
+void Sparse::each_panel(const Exact<float>& exact, const Tile<float>& x, Take take) const {
+  alignas(64) float costs[kTileRows * kPanelVectors * kInts];
+  for (int64_t first = 0; first < width_; first += kStretch) {
+    const Stretch stretch(x, first);
+    for (int64_t k = 0; k < K_; k += panel_) {
+      with_flag(exact.rectified, [&](auto rectified) {
+        with_count<kPanelVectors>(panel_ / kInts, [&]<int V>() { cost_panel<rectified, V>(stretch, k, costs); });
       });
+      take(Tile<float>{costs, panel_, panel_, x.rows}, k, int(std::min<int64_t>(panel_, K_ - k)), first == 0);
     }
-    if (!far_.empty()) exact.score_some<rectified>(x, far_, scores);
-  });
+  }
 }
+
+void Sparse::score_far(const Exact<float>& exact, const Tile<float>& x, double* scores) const {
+  if (!far_.empty()) with_flag(exact.rectified, [&](auto rectified) { exact.score_some<rectified>(x, far_, scores); });
+}
+
+void Sparse::score_all(const Exact<float>& exact, const Tile<float>& x, double* scores) const {
+  each_panel(exact, x, [&](const Tile<float>& costs, int64_t first, int n, bool fresh) {
+    alignas(64) float by_component[kPanelVectors * kInts][kTileRows];
+    costs.transpose_into(by_component[0], kTileRows);
+    for (int k = 0, rows = x.rows; k < n; k++) {
+      double* out = scores + (first + k) * kScoreStride;
+      if (fresh) std::fill_n(out, rows, start_[first + k]);
+      PYIG_VECTORISE for (int i = 0; i < rows; i++) out[i] -= by_component[k][i];
+    }
+  });
+  score_far(exact, x, scores);
+}
+
+template <class Out>
+void Sparse::write_all(const Exact<float>& exact, const Tile<float>& x, double* scratch, Out* out) const {
+  each_panel(exact, x, [&](const Tile<float>& costs, int64_t first, int n, bool fresh) {
+    Out start[kPanelVectors * kInts];
+    copy_row(start_ + first, n, start);
+    for (int i = 0; i < x.rows; i++) {
+      Out* row = out + i * K_ + first;
+      const Out* before = fresh ? start : row;
+      const float* cost = costs.row(i);
+      PYIG_VECTORISE for (int k = 0; k < n; k++) row[k] = before[k] - cost[k];
+    }
+  });
+  score_far(exact, x, scratch);
+  for (const int64_t k : far_)
+    for (int i = 0; i < x.rows; i++) out[i * K_ + k] = Out(scratch[k * kScoreStride + i]);
+}
+
+template void Sparse::write_all(const Exact<float>&, const Tile<float>&, double*, float*) const;
+template void Sparse::write_all(const Exact<float>&, const Tile<float>&, double*, double*) const;
 
 }  // namespace pyig
