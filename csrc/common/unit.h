@@ -62,8 +62,8 @@ struct UnitGradient {
 };
 
 // The gradient of Σ weight · log p(x), from sums about the mean.
-PYIG_INLINE UnitGradient unit_gradient(Sums s, double mean, double std) {
-  const double tau = 1 / std, gamma = mean * tau, pull = s.zeros * Tails(gamma).hazard(gamma);
+PYIG_INLINE UnitGradient unit_gradient(Sums s, double mean, double std, bool rectified) {
+  const double tau = 1 / std, gamma = mean * tau, pull = rectified ? s.zeros * Tails(gamma).hazard(gamma) : 0.0;
   return {tau * (tau * s.first - pull), tau * (tau * tau * s.second - s.positives + pull * gamma)};
 }
 

@@ -78,15 +78,23 @@ std::optional<Columns> columns_for(const Components& mixture, const Matrix& x, c
   return columns.pays() ? std::optional(std::move(columns)) : std::nullopt;
 }
 
-// One thread's rows. `sums` may be null, as may the data of grad_x.
 template <class T>
-bool differentiate(const Components& mixture, const Exact<T>& exact, const Matrix& x, const Matrix& grad, Part part,
+bool in_range(const Components& c) {
+  double faults = 0;
+#pragma omp simd reduction(+ : faults)
+  for (int64_t i = 0; i < c.K * c.D; i++) faults += unit_in_range<T>(c.mean[i], c.std[i]) ? 0.0 : 1.0;
+  return faults == 0;
+}
+
+// One thread's rows. `sums` may be null, and so may `exact` together with the data of grad_x.
+template <class T>
+bool differentiate(const Components& mixture, const Exact<T>* exact, const Matrix& x, const Matrix& grad, Part part,
                    const Matrix& grad_x, double* sums) {
   if (!sums && !grad_x.data) return true;
   const auto drain = [&](const auto& group) { absorb<T>(mixture, sums, group); };
   Buckets<T, decltype(drain)> buckets(x, mixture.K, mixture.rectified, drain);
   Reader<T> reader(grad, kTileRows);
-  const Buffer<T> rows_out(grad_x.data ? kTileRows * exact.width : 0);
+  const Buffer<T> rows_out(grad_x.data ? kTileRows * exact->width : 0);
   if (sums) std::fill_n(sums, 4 * mixture.K * mixture.D, 0.0);
   const bool ok = each_tile(part, [&](int64_t begin, int rows) {
     const Tile<T> tile = buckets.read(begin, rows), weight = reader.read(begin, rows);
@@ -94,8 +102,8 @@ bool differentiate(const Components& mixture, const Exact<T>& exact, const Matri
     if (!tile.valid(mixture.rectified) || (sizeof(T) == 4 && !weight.valid(false))) return false;
     if (sums) buckets.add_all(tile, weight);
     if (!grad_x.data) return true;
-    input_gradient<T>(exact, tile, weight, rows_out);
-    for (int i = 0; i < rows; i++) write_row(grad_x, begin + i, rows_out + i * exact.width);
+    input_gradient<T>(*exact, tile, weight, rows_out);
+    for (int i = 0; i < rows; i++) write_row(grad_x, begin + i, rows_out + i * tile.width);
     return true;
   });
   return ok && (buckets.drain_all(), true);
@@ -109,26 +117,33 @@ bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matri
   const int parts = count_parts(context, x.rows, size / 8.0);
   will_fill(grad_x);
   return in_least_precision(fits_float(x.dtype) && fits_float(grad.dtype), [&]<class T>(T) {
-    const Exact<T>& exact = Tables<T>::of(context, mixture, x.rows, false).exact;
+    if (!in_range<T>(mixture)) return false;
+    const Exact<T>* exact = grad_x.data ? &Tables<T>::of(context, mixture, x.rows, false).exact : nullptr;
     const Buffer<double> sums(grad_mean ? parts * 4 * size : 0);
     const auto columns = sizeof(T) == 4 && grad_mean ? columns_for(mixture, x, grad, parts) : std::nullopt;
-    const bool ok = exact.valid && parallel(parts, x.rows, [&](Part part) {
-                      double* own = grad_mean ? sums + part.index * 4 * size : nullptr;
-                      return (!columns || columns->sum(x, grad, part, own)) &&
-                             differentiate(mixture, exact, x, grad, part, grad_x, columns ? nullptr : own);
-                    });
+    const bool ok = parallel(parts, x.rows, [&](Part part) {
+      double* own = grad_mean ? sums + part.index * 4 * size : nullptr;
+      return (!columns || columns->sum(x, grad, part, own)) &&
+             differentiate(mixture, exact, x, grad, part, grad_x, columns ? nullptr : own);
+    });
     if (!ok || !grad_mean) return ok;
     return parallel(count_parts(context, size, 10), size, [&](Part part) {
-      double* total = sums;
-      for (int64_t field = 4; field < 4 * parts; field++)
-        for (int64_t i = part.begin; i < part.end; i++) total[field % 4 * size + i] += total[field * size + i];
-      const double *mean = mixture.mean, *std = mixture.std;
-      PYIG_VECTORISE for (int64_t i = part.begin; i < part.end; i++) {
-        const Sums s{total[i], total[size + i], total[2 * size + i], total[3 * size + i]};
-        const UnitGradient g = unit_gradient(s, mean[i], std[i]);
-        grad_mean[i] = g.mean, grad_std[i] = g.std;
-      }
-      return true;
+      const auto finish = [&](int64_t begin, int n) {
+        double* total = sums;
+        for (int64_t field = 4; field < 4 * parts; field++)
+          PYIG_VECTORISE for (int64_t i = begin; i < begin + n; i++) total[field % 4 * size + i] +=
+              total[field * size + i];
+        const double *mean = mixture.mean, *std = mixture.std;
+        with_flag(mixture.rectified, [=](auto rectified) {
+          PYIG_VECTORISE for (int64_t i = begin; i < begin + n; i++) {
+            const Sums s{total[i], total[size + i], total[2 * size + i], total[3 * size + i]};
+            const UnitGradient g = unit_gradient(s, mean[i], std[i], rectified);
+            grad_mean[i] = g.mean, grad_std[i] = g.std;
+          }
+        });
+        return true;
+      };
+      return each_tile(part, finish, 512);
     });
   });
 }

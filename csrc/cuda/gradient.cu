@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads)
                        double* grad_std) {
   for (int64_t i = grid_thread(); i < c.K * c.D; i += grid_threads()) {
     const Moments m = !redo || redo[i / c.D] ? gathered.get(i) : dense.get(i);
-    const UnitGradient g = unit_gradient({m.zeros, m.positives, m.mean, m.scatter}, c.mean[i], c.std[i]);
+    const UnitGradient g = unit_gradient({m.zeros, m.positives, m.mean, m.scatter}, c.mean[i], c.std[i], c.rectified);
     const bool good = unit_in_range<double>(c.mean[i], c.std[i]);
     grad_mean[i] = good ? g.mean : not_a_number(), grad_std[i] = good ? g.std : not_a_number();
   }
