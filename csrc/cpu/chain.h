@@ -13,7 +13,7 @@ constexpr int kChainRows = 48, kChainStrip = 4;
 struct Step {
   int64_t from, K, from_width, width;
   const double* log_transition;  // (from, K)
-  double top;                    // the largest of those
+  bool repeats;                  // the last step's matrix, as a time series does
 
   Step(const Chain& chain, size_t l, int lanes)
       : from(l ? chain.log_emissions[l - 1].cols : 1),
@@ -21,7 +21,16 @@ struct Step {
         from_width(round_up(from, std::max(lanes, kChainStrip))),
         width(round_up(K, std::max(lanes, kChainStrip))),
         log_transition(l ? chain.log_transitions[l - 1] : chain.log_initial),
-        top(std::max(*std::max_element(log_transition, log_transition + from * K), -DBL_MAX)) {}
+        repeats(l > 1 && log_transition == chain.log_transitions[l - 2] && from == K &&
+                chain.log_emissions[l - 2].cols == K) {}
+
+  // The largest log-transition, or +inf if one is NaN.
+  double top() const {
+    double most = -DBL_MAX;
+#pragma omp simd reduction(max : most)
+    for (int64_t i = 0; i < from * K; i++) most = std::max(most, smaller(log_transition[i], kInfinity));
+    return most;
+  }
 };
 
 template <class T>
@@ -36,8 +45,7 @@ template <class F>
 bool each_part(const Context& context, const Chain& chain, F f) {
   double cycles = 0;
   for (const Step& s : steps_of<double>(chain)) {
-    if (!std::all_of(s.log_transition, s.log_transition + s.from * s.K, [](double t) { return t < kInfinity; }))
-      return false;
+    if (!s.repeats && s.top() == kInfinity) return false;
     cycles += 30 + s.from * s.width / 8;
   }
   const int64_t N = chain.log_emissions[0].rows;
@@ -77,12 +85,18 @@ class Emissions {
   }
   T* row(size_t l, int i) const { return values_[l] + i * steps[l].width; }
 
-  // Writes the states of a row that are not -inf, and gives how many. `out` needs room for a vector more than all.
-  int list_possible(size_t l, int i, int32_t* out) const {
+  // Calls f(k, a bit for each state from k on that is not -inf) along a row.
+  template <class F>
+  PYIG_INLINE void each_possible(size_t l, int i, F f) const {
     const T* values = row(l, i);
-    int n = 0;
     for (int32_t k = 0, width = int32_t(steps[l].width); k < width; k += kLanes<T>)
-      n += compress_range(out + n, k, at_most(splat(std::numeric_limits<T>::lowest()), load(values + k)));
+      f(k, at_most(splat(std::numeric_limits<T>::lowest()), load(values + k)));
+  }
+
+  // Writes those states, and gives how many. `out` needs room for a vector more than all.
+  int list_possible(size_t l, int i, int32_t* out) const {
+    int n = 0;
+    each_possible(l, i, [&](int32_t k, unsigned bits) { n += compress_range(out + n, k, bits); });
     return n;
   }
 

@@ -36,7 +36,7 @@ class Smoother {
   explicit Smoother(const Chain& chain) : emissions_(chain), steps_(emissions_.steps) {
     int64_t largest = 0, widest = 0;
     for (const Step& s : steps_) {
-      layers_.emplace_back(s);
+      layers_.emplace_back(s, s.repeats ? &layers_.back() : nullptr);
       largest = std::max(largest, s.from_width * s.width), widest = std::max(widest, s.width);
     }
     product_ = Buffer<T>(largest), by_row_ = Buffer<T>(kRows * widest, 0);
@@ -64,10 +64,11 @@ class Smoother {
 
   void add_pair_counts(size_t l, double* out) const {
     const Step& s = steps_[l];
-    for (int64_t j = 0; j < s.from; j++)
-      for (int64_t k = 0; k < s.K; k++)
-        out[j * s.K + k] += logarithms_.pair_counts(l)[j * s.K + k] +
-                            layers_[l].outer[j * s.width + k] * exponential(s.log_transition[j * s.K + k] - s.top);
+    for (int64_t j = 0; j < s.from; j++) {
+      const double *outer = layers_[l].outer + j * s.width, *log = s.log_transition + j * s.K, top = layers_[l].top;
+      PYIG_VECTORISE for (int64_t k = 0, K = s.K; k < K; k++) out[j * K + k] += outer[k] * exponential(log[k] - top);
+    }
+    logarithms_.add_pair_counts(l, out);
   }
 
  private:
@@ -75,21 +76,28 @@ class Smoother {
   static constexpr T kFloor = sizeof(T) == 4 ? 1e-18 : kTiny, kMostFactor = sizeof(T) == 4 ? 1e9 : kTrusted;
 
   struct Layer {
-    Buffer<T> step;  // (from_width, width): the probabilities over their largest
+    double top;     // the largest log-transition
+    Buffer<T> own;  // empty for a step that repeats
+    T* step;        // (from_width, width): the probabilities over their largest
     // (width, kRows). `ahead` is the emission, and then emission · beta / total. `beta` ends as the posterior.
     Buffer<T> alpha, beta, ahead;
     Buffer<double> outer;  // the pair sums, before the transitions' factor
     T inverse_total[kRows];
 
-    explicit Layer(const Step& s)
-        : step(s.from_width * s.width, 0),
+    Layer(const Step& s, const Layer* same)
+        : top(same ? same->top : s.top()),
+          own(same ? 0 : s.from_width * s.width, 0),
+          step(same ? same->step : own),
           alpha(kRows * s.width, 0),
           beta(kRows * s.width, 0),
           ahead(kRows * s.width, 0),
           outer(s.from * s.width, 0) {
-      for (int64_t j = 0; j < s.from; j++)
-        for (int64_t k = 0; k < s.K; k++)
-          step[j * s.width + k] = larger(T(exponential(s.log_transition[j * s.K + k] - s.top)), kFloor);
+      for (int64_t j = 0; !same && j < s.from; j++) {
+        const double *log = s.log_transition + j * s.K, most = top;
+        T* out = step + j * s.width;
+        PYIG_VECTORISE for (int64_t k = 0, K = s.K; k < K; k++) out[k] =
+            T(larger<double>(exponential(log[k] - most), kFloor));
+      }
     }
   };
   Emissions<T> emissions_;
@@ -132,7 +140,7 @@ class Smoother {
         for (int64_t n = i; n < end; n += kRows) store(alpha + n, raised(load(alpha + n) * load(ahead + n) * inverse));
         store(top + i, most), store(total + i, sum), store(layers_[l].inverse_total + i, inverse);
       }
-      PYIG_VECTORISE for (int i = 0; i < rows; i++) log_likelihood[i] += logarithm(total[i]) + top[i] + s.top;
+      PYIG_VECTORISE for (int i = 0; i < rows; i++) log_likelihood[i] += logarithm(total[i]) + top[i] + layers_[l].top;
     }
   }
 
@@ -211,13 +219,18 @@ bool forward_backward(const Context& context, const Chain& chain, const double* 
     };
     return each_tile(part, tile, kRows);
   });
-  for (size_t l = 1; l < chain.log_emissions.size(); l++) {
-    std::fill_n(pair_counts[l - 1], chain.log_emissions[l - 1].cols * chain.log_emissions[l].cols, 0.0);
-    for (const Smoothers& thread : threads) {
-      if (thread.narrow) thread.narrow->add_pair_counts(l, pair_counts[l - 1]);
-      if (thread.wide) thread.wide->add_pair_counts(l, pair_counts[l - 1]);
+  const auto& layers = chain.log_emissions;
+  const int64_t steps = layers.size() - 1;
+  parallel(count_parts(context, steps, 4.0 * layers[0].cols * layers.back().cols), steps, [&](Part part) {
+    for (int64_t l = part.begin + 1; l <= part.end; l++) {
+      std::fill_n(pair_counts[l - 1], layers[l - 1].cols * layers[l].cols, 0.0);
+      for (const Smoothers& thread : threads) {
+        if (thread.narrow) thread.narrow->add_pair_counts(l, pair_counts[l - 1]);
+        if (thread.wide) thread.wide->add_pair_counts(l, pair_counts[l - 1]);
+      }
     }
-  }
+    return true;
+  });
   return ok;
 }
 

@@ -11,16 +11,17 @@ class Logarithms {
  public:
   // Posteriors under `least` are written as zero.
   Logarithms(const Emissions<T>& emissions, double least)
-      : emissions_(emissions), steps_(emissions.steps), least_(least) {
-    for (const Step& s : steps_) layers_.emplace_back(s);
-  }
+      : emissions_(emissions), steps_(emissions.steps), least_(least) {}
 
   // Whether the tile has so few pairs of possible states that this beats matrix products.
-  bool pays(int rows) {
+  bool pays(int rows) const {
     int64_t pairs = 0, entries = 0;
     for (const Step& s : steps_) entries += s.from * s.K;
     for (int i = 0; i < rows; i++) {
-      for (int64_t l = 0, before = 1; l < std::ssize(steps_); l++) pairs += before * list(l, i), before = layers_[l].n;
+      for (int64_t l = 0, before = 1, n = 0; l < std::ssize(steps_); l++, before = std::exchange(n, 0)) {
+        emissions_.each_possible(l, i, [&](int32_t, unsigned bits) { n += __builtin_popcount(bits); });
+        pairs += before * n;
+      }
       if (pairs * kEntriesPerPair > entries * std::min(i + 8, rows)) return false;
     }
     return true;
@@ -28,7 +29,8 @@ class Logarithms {
 
   // Writes the posteriors of the tile's row i, and gives its log-likelihood.
   double smooth(int i, double weight, const std::vector<Matrix>& posteriors, int64_t row) {
-    for (size_t l = 0; l < steps_.size(); l++) list(l, i), forward(l, emissions_.row(l, i));
+    while (layers_.size() < steps_.size()) layers_.emplace_back(steps_[layers_.size()]);
+    for (size_t l = 0; l < steps_.size(); l++) forward(l, i);
     const double total = normalise(layers_.back().values, layers_.back().n);
     for (size_t l = steps_.size(); l-- > 0;) {
       const Layer& layer = layers_[l];
@@ -41,8 +43,10 @@ class Logarithms {
     return total;
   }
 
-  // (from, K)
-  const double* pair_counts(size_t l) const { return layers_[l].pairs; }
+  void add_pair_counts(size_t l, double* out) const {
+    const int64_t n = layers_.empty() ? 0 : steps_[l].from * steps_[l].K;
+    PYIG_VECTORISE for (int64_t i = 0; i < n; i++) out[i] += layers_[l].pairs[i];
+  }
 
  private:
   static constexpr int kEntriesPerPair = 80;  // of a matrix, which take as long as one pair here
@@ -60,7 +64,7 @@ class Logarithms {
   const Emissions<T>& emissions_;
   const std::vector<Step>& steps_;
   const double least_;
-  std::vector<Layer> layers_;
+  std::vector<Layer> layers_;  // none until a row needs them
 
   // Turns logarithms into shares, which are all 0 if none is possible. Gives the logarithm of their sum.
   static PYIG_INLINE double normalise(double* values, int n) {
@@ -74,10 +78,10 @@ class Logarithms {
     return top + logarithm(sum);
   }
 
-  int list(size_t l, int i) { return layers_[l].n = emissions_.list_possible(l, i, layers_[l].states); }
-
-  void forward(size_t l, const T* emission) {
-    const Layer& layer = layers_[l];
+  void forward(size_t l, int i) {
+    Layer& layer = layers_[l];
+    const T* emission = emissions_.row(l, i);
+    layer.n = emissions_.list_possible(l, i, layer.states);
     for (int64_t k = 0; k < layer.n; k++) {
       const double* into = steps_[l].log_transition + layer.states[k];
       double reached = *into;

@@ -12,7 +12,7 @@ constexpr int kTurning = 20;  // Exact's scores lie by component, and to turn th
 bool Sparse::suits(const Tile<float>& x, int64_t K, bool rectified, bool by_row) {
   const int rows = std::min(x.rows, 8);  // the first rows speak for the tile
   const double most = (rectified ? 0.7 : 0.55) * x.width + by_row * kTurning;
-  return (by_row ? K >= 16 : K >= 32 && x.width >= kBlock) && x.nonzeros(rows) < most * rows;
+  return (by_row ? K >= 16 && x.width <= kStretch : K >= 32 && x.width >= kBlock) && x.nonzeros(rows) < most * rows;
 }
 
 // False for a component that is too far from zero.
@@ -129,14 +129,13 @@ void Sparse::score_all(const Exact<float>& exact, const Tile<float>& x, double* 
 
 template <class Out>
 void Sparse::write_all(const Exact<float>& exact, const Tile<float>& x, double* scratch, Out* out) const {
-  each_panel(exact, x, [&](const Tile<float>& costs, int64_t first, int n, bool fresh) {
+  each_panel(exact, x, [&](const Tile<float>& costs, int64_t first, int n, bool) {
     Out start[kPanelVectors * kInts];
     copy_row(start_ + first, n, start);
     for (int i = 0; i < x.rows; i++) {
       Out* row = out + i * K_ + first;
-      const Out* before = fresh ? start : row;
       const float* cost = costs.row(i);
-      PYIG_VECTORISE for (int k = 0; k < n; k++) row[k] = before[k] - cost[k];
+      PYIG_VECTORISE for (int k = 0; k < n; k++) row[k] = start[k] - cost[k];
     }
   });
   score_far(exact, x, scratch);

@@ -18,7 +18,7 @@ class Sparse {
 
   // Like Exact::score_all.
   void score_all(const Exact<float>&, const Tile<float>&, double* scores) const;
-  // Writes out[row * K + k], with as much scratch as score_all fills.
+  // Writes out[row * K + k] for rows that are not long, with as much scratch as score_all fills.
   template <class Out>
   void write_all(const Exact<float>&, const Tile<float>&, double* scratch, Out* out) const;
 

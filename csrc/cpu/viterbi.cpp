@@ -42,13 +42,14 @@ int64_t first_largest(const double* a, const double* b, int64_t width) {
 bool viterbi(const Context& context, const Chain& chain, int64_t* states, double* log_joint) {
   const std::vector<Step> steps = steps_of<double>(chain);
   const size_t L = steps.size();
-  std::vector<Buffer<double>> out_of, into;  // each step both ways round, with -inf for padding
+  std::vector<Buffer<double>> tables;
+  std::vector<const double*> out_of, into;  // each step both ways round, with -inf for padding
   for (const Step& s : steps) {
-    double* forward = out_of.emplace_back(s.from * s.width, -kInfinity);
-    double* backward = into.emplace_back(s.K * s.from_width, -kInfinity);
-    for (int64_t j = 0; j < s.from; j++)
-      for (int64_t k = 0; k < s.K; k++)
-        forward[j * s.width + k] = backward[k * s.from_width + j] = s.log_transition[j * s.K + k];
+    double* both = tables.emplace_back(s.repeats ? 0 : 2 * s.from_width * s.width, -kInfinity);
+    out_of.push_back(both ? both : out_of.back()), into.push_back(out_of.back() + s.from_width * s.width);
+    if (s.repeats) continue;
+    for (int64_t j = 0; j < s.from; j++) copy_row(s.log_transition + j * s.K, s.K, both + j * s.width);
+    Tile<double>{both, s.width, s.width, int(s.from_width)}.transpose_into(both + s.from_width * s.width, s.from_width);
   }
   const Buffer<double> zeros(steps.back().width, 0.0);
   return each_part(context, chain, [&](Part part) {

@@ -50,6 +50,12 @@ def test_chains_that_rule_out_nearly_every_state(backend, dtype, steepness):
     assert_both_agree(chain, torch.linspace(-1, 2, 150, device=backend))
 
 
+def test_steps_that_repeat_a_matrix_or_only_its_memory(backend):
+    emissions, initial, (a, b, *_) = check.draw_chain(53, [6] * 6 + [3, 3, 2], backend)
+    narrower = [a.view(-1)[: J * K].view(J, K) for J, K in ((6, 3), (3, 3), (3, 2))]
+    assert_both_agree((emissions, initial, [a, a, b, a, a, *narrower]))
+
+
 def test_the_best_state_may_be_unreachable(backend):
     emissions = [torch.tensor([[0, -1e4]], device=backend), torch.tensor([[-2e4, 0]], device=backend)]
     chain = emissions, torch.zeros(2, device=backend), [torch.eye(2, device=backend).log()]

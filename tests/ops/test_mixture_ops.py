@@ -86,6 +86,15 @@ def test_rows_that_are_mostly_zeros(backend, rectified, D, K, apart):
     assert_all_agree(x, log_weight, mean, std, rectified)
 
 
+@pytest.mark.parametrize(("D", "K"), [(3, 17), (40, 70), (256, 20), (6000, 33)])
+def test_float32_scores_whose_terms_cancel(backend, rectified, D, K):
+    x, _, mean, std = (t.float() for t in draw(backend, 531, D, K, True, 0.01))
+    x, mean, std = 3e-4 * (x - 0.3).relu(), 1e-4 * mean, 1e-4 * std
+    x *= torch.linspace(0, 5, 531, device=backend)[:, None]  # some rows score about zero
+    mean[5] += 1
+    assert check.log_prob_error(x, mean, std, rectified) <= 1
+
+
 @pytest.mark.parametrize("D", [32, 256])
 def test_rows_of_equal_values_among_zeros(backend, rectified, D):
     """Each component sits on some rows, up to 10,000 nats from zero, and all units round the same way."""
