@@ -65,7 +65,7 @@ inline bool shares_units(int parts, const Matrix& x, int64_t K) {
 
 // Calls fill(buckets, rows) on each thread, and puts what the threads gathered in `out`.
 template <class T, class Fill>
-bool gather_stats(const Context& context, int parts, const Matrix& x, bool rectified, const Stats out, Fill fill) {
+bool gather_stats(const Context& context, Parts parts, const Matrix& x, bool rectified, const Stats out, Fill fill) {
   const bool by_units = shares_units(parts, x, out.K);
   const int64_t K = out.K, D = out.D, size = by_units ? K : K + 4 * K * D;
   const Buffer<double> spare((parts - 1) * size);

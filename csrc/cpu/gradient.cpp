@@ -114,7 +114,7 @@ bool differentiate(const Components& mixture, const Exact<T>* exact, const Matri
 bool log_prob_backward(const Context& context, Mixture& mixture, Matrix x, Matrix grad, Matrix grad_x,
                        double* grad_mean, double* grad_std) {
   const int64_t size = mixture.K * mixture.D;
-  const int parts = count_parts(context, x.rows, size / 8.0);
+  const Parts parts = count_parts(context, x.rows, size / 8.0);
   will_fill(grad_x);
   return in_least_precision(fits_float(x.dtype) && fits_float(grad.dtype), [&]<class T>(T) {
     if (!in_range<T>(mixture)) return false;

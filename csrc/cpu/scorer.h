@@ -9,7 +9,7 @@
 
 namespace pyig {
 
-inline int parts_for(const Context& context, const Matrix& x, int64_t K) {
+inline Parts parts_for(const Context& context, const Matrix& x, int64_t K) {
   return count_parts(context, x.rows, 50 + x.cols * (K + 16) / 32.0);
 }
 

@@ -117,7 +117,7 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
   return in_least_precision(fits_float(x.dtype), [&]<class T>(T) {
     const auto tables = Tables<T>::of(context, mixture, x.rows, true);
     if (!tables.exact.valid) return false;
-    const int parts = parts_for(context, x, mixture.K);
+    const Parts parts = parts_for(context, x, mixture.K);
     std::vector<double> sums(parts);
     const auto fill = [&](auto& buckets, Part part) {
       return weigh(tables, part, row_weight, buckets, sums[part.index]);
