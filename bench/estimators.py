@@ -101,6 +101,11 @@ def _fit_races(layer: data.Layer, peers: list[str]) -> Iterator[Result]:
         print(f"| {name}: pyig never reaches the fastest peer's held-out score | | | | | |")
 
 
+def _predict_after_numpy(model: pyig.GaussianMixture | mixture.GaussianMixture, x: np.ndarray) -> object:
+    square = np.ones((128, 128))
+    return square @ square, model.predict(x)  # the product leaves its threads spinning
+
+
 def calls(_: Path | None) -> Iterator[Result]:
     """Small calls of a fitted GaussianMixture, a large sample, and small fits"""
     for D, K in ((8, 2), (64, 64), (512, 512), (20_000, 20)):
@@ -116,6 +121,8 @@ def calls(_: Path | None) -> Iterator[Result]:
             argument = N if method == "sample" else x[:N]
             contenders = {who: functools.partial(getattr(model, method), argument) for who, model in models.items()}
             yield Result(f"{method} N={N} D={D} K={K}", race(contenders, rounds=3))
+        contenders = {who: functools.partial(_predict_after_numpy, model, x[:200]) for who, model in models.items()}
+        yield Result(f"a NumPy product, then predict N={len(x[:200])} D={D} K={K}", race(contenders, rounds=3))
 
 
 def streams(_: Path | None) -> Iterator[Result]:

@@ -7,7 +7,7 @@ namespace pyig {
 namespace {
 
 constexpr int kGatherWarps = 4, kMostParts = 2048, kMergeWarps = 16;
-constexpr int kQueued = 8 * kWarp;
+constexpr int kQueued = 16 * kWarp;
 
 // Some marked rows of one component. The rest of it repeats the first row, with no weight.
 struct alignas(16) Queue {

@@ -12,6 +12,8 @@ namespace pyig {
 template <class T>
 struct Tile {
   static constexpr int R = 8 / sizeof(T), kRows = kWarp * R;
+  // A smaller posterior is given as zero: the floor alone may have put it there, and it would cost the sums a pair.
+  static constexpr T kLeast = sizeof(T) == 4 ? T(1e-9) : kFloor<T> * kCeiling<T>;
   using Cell = Pack<T, R>;
   using Line = Cell[kWarp + 1];  // a number for each row. The odd length spreads reads across states over the banks.
 
@@ -141,9 +143,7 @@ struct Tile {
         trusted = each([](T so_far, T b, T scale) { return b * scale <= kCeiling<T> ? so_far : T(0); }, trusted,
                        beta[i], inverse);
         ahead[k][lane()] = each(Times{}, ahead[k][lane()], beta[i]);
-        // What the floor alone may have put there is given back as zero.
-        out[i][lane()] =
-            each([](T a, T b) { return a * b > kFloor<T> * kCeiling<T> ? a * b : T(0); }, alpha[k][lane()], beta[i]);
+        out[i][lane()] = each([](T a, T b) { return a * b > kLeast ? a * b : T(0); }, alpha[k][lane()], beta[i]);
       }
       __syncwarp();
       const int i = lane() % kStrip, rows = strip + i < s.K ? int(smaller<int64_t>(steps.N - first_row, kRows)) : 0;

@@ -41,7 +41,8 @@ def test_more_than_2_31_elements(gpu):
     x, *mixture = (t.to(gpu) for t in check.draw_mixture(1000, 64, 8, True, 20))
     x, copies = x.byte(), 34_000
     got, wanted = ops.mixture_stats(x.repeat(copies, 1), *mixture), ops.mixture_stats(x, *mixture) * copies
-    torch.testing.assert_close(got.moments, wanted.moments, atol=1e-6, rtol=1e-7)
+    torch.testing.assert_close(got.moments[:2], wanted.moments[:2], atol=1e-6, rtol=1e-7)
+    torch.testing.assert_close(got.moments[2:], wanted.moments[2:], atol=1e-6, rtol=1e-6)  # both are float32 sums
     torch.testing.assert_close(got.log_likelihood, wanted.log_likelihood)
 
 
