@@ -24,6 +24,13 @@ def test_several_chunks_of_rows(backend, dtype):
     assert check.mixture_stats_error(x.to(dtype), *mixture, True, x[:, 0]) <= 1
 
 
+def test_full_queues_whose_roundings_all_fall_one_way(backend, rectified):
+    generator, N = torch.Generator().manual_seed(0), enough(backend, 1100)
+    x, weights = torch.rand(1, 68, generator=generator).repeat(N, 1), torch.rand(130, generator=generator).expand(N, -1)
+    x[1:, :9], x[::2, 9:20] = 0, 2
+    assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
+
+
 def test_several_chunks_that_are_copied(backend):
     """Rows that repeat one value take no memory until they are copied."""
     values = (torch.arange(enough(backend, 300), device=backend) % 7).half()[:, None]
