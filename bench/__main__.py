@@ -101,7 +101,9 @@ def main() -> None:
         print(f"| geometric mean | {statistics.geometric_mean(r.ratio for r in done[name]):.1f}× | | | | |")
         text = json.dumps({"machine": machine, **done}, default=dataclasses.asdict, indent=1)
         arguments.out.with_suffix(".json").write_text(text)
-    chart(done, arguments.out.with_suffix(".png"))
+    done.pop("memory", None)  # it has no rival
+    if done:
+        chart(done, arguments.out.with_suffix(".png"))
 
 
 main()
