@@ -130,15 +130,30 @@ struct Common : Group<T, Rectified, 3 * kRegisters / 8, 64> {
  private:
   static constexpr int kApart = kRegisters / (Rectified ? 8 : 4);
 
+  // Calls f(begin, end) for each run of rows. In one long run, equal rows would all round the same way.
+  template <class F>
+  PYIG_INLINE void each_run(F f) const {
+    for (int begin = 0; begin < this->size; begin += kTileRows) f(begin, std::min(begin + kTileRows, this->size));
+  }
+
+  static PYIG_INLINE void add_run(int begin, T* total, Vec<T> sum) { store(total, begin ? load(total) + sum : sum); }
+
   template <int C>
   void sum_apart(Blocks& blocks, int first, int d) const {
     const Vec<T>* column = columns + d / kLanes<T> * this->size;
     const T* own = weights + first * kQueueStride;
-    Lanes<T, Rectified> sums[C] = {};
-    PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].centre = load(blocks[first + c].centre + d);
-    for (int i = 0, size = this->size; i < size; i++)
-      PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].add(column[i], splat(own[c * kQueueStride + i]));
-    PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].write(blocks[first + c], d);
+    each_run([&](int begin, int end) __attribute__((always_inline)) {
+      Lanes<T, Rectified> sums[C] = {};
+      PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].centre = load(blocks[first + c].centre + d);
+      for (int i = begin; i < end; i++)
+        PYIG_UNROLL for (int c = 0; c < C; c++) sums[c].add(column[i], splat(own[c * kQueueStride + i]));
+      PYIG_UNROLL for (int c = 0; c < C; c++) {
+        auto& block = blocks[first + c];
+        if constexpr (Rectified)
+          add_run(begin, block.zeros + d, sums[c].zeros), add_run(begin, block.positives + d, sums[c].positives);
+        add_run(begin, block.first + d, sums[c].first), add_run(begin, block.second + d, sums[c].second);
+      }
+    });
   }
 
   template <int C>
@@ -146,16 +161,18 @@ struct Common : Group<T, Rectified, 3 * kRegisters / 8, 64> {
     using Block = typename Blocks::value_type;
     const Vec<T>*column = columns + d / kLanes<T> * this->size, centre = load(blocks[0].centre + d);
     const auto multiply = [&](auto one, auto other, auto features) __attribute__((always_inline)) {
-      Vec<T> sums[C][2] = {};
-      for (int i = 0, size = this->size; i < size; i++) {
-        const auto [a, b] = features(column[i]);
-        PYIG_UNROLL for (int c = 0; c < C; c++) {
-          const Vec<T> weight = splat(weights[c * kQueueStride + i]);
-          sums[c][0] += weight * a, sums[c][1] += weight * b;
+      each_run([&](int begin, int end) __attribute__((always_inline)) {
+        Vec<T> sums[C][2] = {};
+        for (int64_t i = begin; i < end; i++) {
+          const auto [a, b] = features(column[i]);
+          PYIG_UNROLL for (int c = 0; c < C; c++) {
+            const Vec<T> weight = splat(weights[c * kQueueStride + i]);
+            sums[c][0] += weight * a, sums[c][1] += weight * b;
+          }
         }
-      }
-      PYIG_UNROLL for (int c = 0; c < C; c++) store(blocks[c].*one + d, sums[c][0]),
-          store(blocks[c].*other + d, sums[c][1]);
+        PYIG_UNROLL for (int c = 0; c < C; c++) add_run(begin, blocks[c].*one + d, sums[c][0]),
+            add_run(begin, blocks[c].*other + d, sums[c][1]);
+      });
     };
     multiply(&Block::first, &Block::second, [=](Vec<T> x) {
       const Vec<T> u = Rectified ? x > 0 ? x - centre : Vec<T>{} : x - centre;
