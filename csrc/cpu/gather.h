@@ -71,8 +71,9 @@ bool gather_stats(const Context& context, Parts parts, const Matrix& x, bool rec
   const Buffer<double> spare((parts - 1) * size);
   will_fill(out.moments, 4 * K * D);
   const auto stats_of = [&](int part) {
+    if (part == 0) return out;
     double* own = spare + (part - 1) * size;
-    return part ? Stats{own, by_units ? out.moments : own + K, K, D} : out;
+    return Stats{own, by_units ? out.moments : own + K, K, D};
   };
   const bool ok = parallel(parts, by_units ? ceil_div(D, kInts) : x.rows, [&](Part part) {
     const int64_t first = by_units ? part.begin * kInts : 0, end = by_units ? std::min(part.end * kInts, D) : D;
