@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyig import check, ops, reference
+from pyig.ops.backend import defers_errors
 
 
 def draw(device, *args, **kwargs):
@@ -35,6 +36,8 @@ def test_odd_sizes(backend, rectified, N, D, K, apart):
 @pytest.mark.parametrize("threads", [1, 3, 7])
 @pytest.mark.parametrize(("N", "D", "apart"), [(290, 451, 0.2), (290, 464, 0.01), (3001, 33, 1)])
 def test_threads_that_share_out_units_or_rows(backend, rectified, request, threads, N, D, apart):
+    if defers_errors(backend):
+        pytest.skip("the CUDA kernels use no threads of the host")
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     x, log_weight, mean, std = draw(backend, N, D, 19, rectified, apart)
     weights = torch.randn(N, 19, generator=torch.Generator().manual_seed(1)).to(backend)
@@ -88,6 +91,8 @@ def test_rows_that_are_mostly_zeros(backend, rectified, D, K, apart):
 
 @pytest.mark.parametrize(("D", "K"), [(3, 17), (40, 70), (256, 20), (6000, 33)])
 def test_float32_scores_whose_terms_cancel(backend, rectified, D, K):
+    if D > 1000 and backend.type == "cpu" and defers_errors(backend):
+        pytest.skip("slow in the emulation, which has long rows in test_tiling.py")
     x, _, mean, std = (t.float() for t in draw(backend, 531, D, K, True, 0.01))
     x, mean, std = 3e-4 * (x - 0.3).relu(), 1e-4 * mean, 1e-4 * std
     x *= torch.linspace(0, 5, 531, device=backend)[:, None]  # some rows score about zero
