@@ -26,10 +26,12 @@ struct Step {
 
   // The largest log-transition, or +inf if one is NaN.
   double top() const {
-    double most = -DBL_MAX;
-#pragma omp simd reduction(max : most)
-    for (int64_t i = 0; i < from * K; i++) most = std::max(most, smaller(log_transition[i], kInfinity));
-    return most;
+    Vec<double> most = splat(-DBL_MAX);
+    const auto take = [&](Vec<double> some) { most = larger(most, smaller(some, splat(kInfinity))); };
+    int64_t i = 0;
+    for (; i + kLanes<double> <= from * K; i += kLanes<double>) take(load(log_transition + i));
+    for (; i < from * K; i++) take(splat(log_transition[i]));
+    return max_of(most);
   }
 };
 

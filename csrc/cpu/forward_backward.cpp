@@ -64,9 +64,9 @@ class Smoother {
 
   void add_pair_counts(size_t l, double* out) const {
     const Step& s = steps_[l];
-    for (int64_t j = 0; j < s.from; j++) {
+    for (int64_t j = 0, K = s.K; j < s.from; j++) {
       const double *outer = layers_[l].outer + j * s.width, *log = s.log_transition + j * s.K, top = layers_[l].top;
-      PYIG_VECTORISE for (int64_t k = 0, K = s.K; k < K; k++) out[j * K + k] += outer[k] * exponential(log[k] - top);
+      PYIG_VECTORISE for (int64_t k = 0; k < K; k++) out[j * K + k] += outer[k] * exponential(log[k] - top);
     }
     logarithms_.add_pair_counts(l, out);
   }
@@ -92,11 +92,10 @@ class Smoother {
           beta(kRows * s.width, 0),
           ahead(kRows * s.width, 0),
           outer(s.from * s.width, 0) {
-      for (int64_t j = 0; !same && j < s.from; j++) {
+      for (int64_t j = 0, K = s.K; !same && j < s.from; j++) {
         const double *log = s.log_transition + j * s.K, most = top;
         T* out = step + j * s.width;
-        PYIG_VECTORISE for (int64_t k = 0, K = s.K; k < K; k++) out[k] =
-            T(larger<double>(exponential(log[k] - most), kFloor));
+        PYIG_VECTORISE for (int64_t k = 0; k < K; k++) out[k] = T(larger<double>(exponential(log[k] - most), kFloor));
       }
     }
   };

@@ -1,5 +1,6 @@
 // mixture_stats and weighted_stats. Posteriors go from a tile's scores straight into the buckets.
 #include <numeric>
+#include <span>
 
 #include "cpu/gather.h"
 #include "cpu/scorer.h"
@@ -87,7 +88,7 @@ double boost_for(const Matrix& weights) {
   const Tile<float> first = reader.read(0, int(std::min<int64_t>(kTileRows, weights.rows)));
   int tiny = 0;
   for (int i = 0; i < first.rows; i++)
-    PYIG_VECTORISE for (int64_t k = 0; k < first.width; k++) tiny |= (first.row(i)[k] > 0) & (first.row(i)[k] < 1e-20f);
+    for (const float weight : std::span(first.row(i), first.width)) tiny |= (weight > 0) & (weight < 1e-20f);
   return tiny && first.within(0, 2) ? 0x1p90 : 1;
 }
 
