@@ -24,8 +24,10 @@ def choose_seeds(x: Tensor, weight: Tensor | None, K: int, rng: np.random.Genera
     if K == 1:
         return x[:1].double()
     chances, most = np.ones(len(x)) if weight is None else weight.cpu().numpy(), max(2048, 8 * K)
-    some = rng.permutation(len(x))[:most] if len(x) > most else np.arange(len(x))
-    few = rows_of(x, some) if len(x) > most else x
+    some, few = np.arange(len(x)), x
+    if len(x) > most:
+        some = rng.permutation(len(x))[:most]
+        few = rows_of(x, some)
     rows = some[_far_apart(few, chances[some], min(2 * K + 2, MOST_COMPONENTS), rng)]
     more = min(4 * K, len(x) // _ROWS_A_SEED, MOST_COMPONENTS) - len(rows)
     return rows_of(x, np.concatenate([rows, _draw(chances, max(more, 0), rng)])).double()
