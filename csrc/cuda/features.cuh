@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/chunks.cuh"
-#include "cuda/instructions.cuh"
+#include "cuda/product.cuh"
 
 namespace pyig {
 
@@ -25,19 +25,11 @@ struct Split {
   }
 };
 
-// Four columns of four rows of a chunk, which lie Step apart. Those outside it, or from row `end` on, are 0.
-template <int Step>
-struct Patch {
-  Four rows[4];
-
-  template <class Load>
-  PYIG_DEVICE void read(const Matrix& chunk, int row, int end, int column, Load load) {
-    const int count = column < int(chunk.cols) ? end - row : 0;
-    PYIG_UNROLL
-    for (int i = 0; i < 4; i++)
-      rows[i] = Step * i < count ? load(row_of<float>(chunk, row + Step * i) + unsigned(column)) : Four{};
-  }
-};
+// Units `first` to `first` + 3 of a chunk's row. Past the ends they are some others, which must then count for nothing.
+PYIG_DEVICE const Four* four_of(const Matrix& chunk, int row, int first) {
+  const float* values = row_of<float>(chunk, smaller(row, int(chunk.rows) - 1));
+  return reinterpret_cast<const Four*>(values + unsigned(first < int(chunk.cols) ? first : 0));
+}
 
 // A unit is scaled to t = (x - centre) · scale. Its features are t², t and, if it is rectified, whether it fired.
 enum Part { kSquareHigh, kSquareLow, kLinearHigh, kLinearLow, kFiredHigh, kFiredLow };
@@ -52,19 +44,19 @@ struct Scaling {
   }
 };
 
-// The features of a lane's 16 values, as the `a` of two multiply_add.
+// The features of a lane's 8 values, as the first factors of products.
 template <bool Rectified>
 struct Features {
-  uint32_t of[kFiredHigh + 1][2][4];
+  uint32_t of[kFiredHigh + 1][4];
 
   // Takes the two values of one register, and their t.
-  PYIG_DEVICE void put(int set, int slot, float x, float y, float s, float t) {
+  PYIG_DEVICE void put(int slot, float x, float y, float s, float t) {
     const Split linear(s, t), square(s * s, t * t);
-    of[kSquareHigh][set][slot] = square.high, of[kSquareLow][set][slot] = square.low;
-    of[kLinearHigh][set][slot] = linear.high, of[kLinearLow][set][slot] = linear.low;
+    of[kSquareHigh][slot] = square.high, of[kSquareLow][slot] = square.low;
+    of[kLinearHigh][slot] = linear.high, of[kLinearLow][slot] = linear.low;
     // 1 if it fired, and -inf for a negative value, so that no sum of its row is finite.
     const auto fired = [](float value) { return fminf(value * 0x1p100f * 0x1p100f, 1); };
-    if (Rectified) of[kFiredHigh][set][slot] = to_halves(fired(x), fired(y));
+    if (Rectified) of[kFiredHigh][slot] = to_halves(fired(x), fired(y));
   }
 };
 

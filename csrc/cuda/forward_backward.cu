@@ -12,18 +12,17 @@ struct Outer {
 };
 
 // A block takes a tile of rows through all layers and back, so that only emissions and posteriors touch device
-// memory. The tile lives in shared memory, or in `spill` when the chain is too large for that.
+// memory.
 template <class T, bool Shared>
 __global__ void __launch_bounds__(kThreads, 2)
-    smooth(const Steps steps, const double* row_weight, typename Tile<T>::Line* spill, double* log_likelihood,
-           bool* flagged, const Outer outer) {
+    smooth(const Steps steps, const double* row_weight, const Lodging<typename Tile<T>::Line> lodging,
+           double* log_likelihood, bool* flagged, const Outer outer) {
   using Rows = Tile<T>;
   constexpr int R = Rows::R;
-  Rows tile(steps, Shared ? shared_memory<typename Rows::Line>()
-                          : spill + blockIdx.x * Rows::lines(steps, blockDim.x / kWarp));
+  Rows tile(steps, lodging.template own<Shared>());
   for (tile.first_row = int64_t{blockIdx.x} * Rows::kRows; tile.first_row < steps.N;
        tile.first_row += gridDim.x * Rows::kRows) {
-    for (int l = 0; l < steps.L; l++) tile.read_emissions(steps.at[l]);
+    for (int l = 0; l < steps.L; l++) tile.read_emissions(steps.at[l], tile.first_row, tile.ahead);
     __syncwarp();
     double total[R] = {};  // in the first warp
     for (int l = 0; l < steps.L; l++) tile.forward(steps.at[l], l, total);
@@ -60,36 +59,48 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class T>
 Outer launch_smooth(Launcher& launch, const Steps& steps, const double* row_weight, double* log_likelihood,
                     bool* flagged) {
-  using Line = typename Tile<T>::Line;
-  const int warps = std::min(steps.widest / kStrip, kWarps);
-  const int64_t lines = Tile<T>::lines(steps, warps), bytes = lines * sizeof(Line);
-  const bool fits = bytes <= launch.most_shared_bytes();
-  const int64_t resident = std::min<int64_t>(2 * kWarps / warps, fits ? launch.most_shared_bytes() / bytes : kWarps);
-  const int64_t tiles = ceil_div(steps.N, Tile<T>::kRows);
-  const int64_t blocks = std::min({tiles, resident * launch.multiprocessors(), launch.budget(bytes)});
-  const int copies = int(std::min(blocks, launch.budget((steps.pairs + 1) * sizeof(double))));
+  const auto lodging = Tile<T>::lodge(launch, steps, Tile<T>::lines(steps), 2 * kWarps);
+  const int copies = int(std::min(lodging.grid.blocks, launch.budget((steps.pairs + 1) * sizeof(double))));
   const Outer outer{launch.zeros<double>(copies * steps.pairs), copies};
-  launch(fits ? smooth<T, true> : smooth<T, false>, {blocks, warps * kWarp, fits ? bytes : 0}, steps, row_weight,
-         fits ? nullptr : launch.scratch<Line>(blocks * lines), log_likelihood, flagged, outer);
+  launch(lodging.spill ? smooth<T, false> : smooth<T, true>, lodging.grid, steps, row_weight, lodging, log_likelihood,
+         flagged, outer);
   return outer;
 }
 
-struct LogSumExp {
-  template <class Term>
-  PYIG_DEVICE double operator()(int n, Term term) const {
-    const double top = Largest{}(n, term);
-    if (top == -kInfinity) return top;
-    double sum = 0;
-    for (int i = 0; i < n; i++) sum += exponential(term(i) - top);
-    return top + logarithm(sum);
+// Of term(0) ... term(n - 1).
+template <class Term>
+PYIG_DEVICE double log_sum_exp(int n, Term term) {
+  double top = -kInfinity, sum = 0;
+  for (int i = 0; i < n; i++) top = larger(top, term(i));
+  if (top == -kInfinity) return top;
+  for (int i = 0; i < n; i++) sum += exponential(term(i) - top);
+  return top + logarithm(sum);
+}
+
+// Fills one row's alpha. False if the row or the chain has a bad value.
+PYIG_DEVICE bool forward_in_logarithms(const Steps& steps, int64_t row, double* alpha) {
+  bool good = true;
+  for (int l = 0; l < steps.L; l++) {
+    const Step& s = steps.at[l];
+    const double *before = alpha + s.first_state - (l ? s.from_width : 0), *transition = s.log_transition;
+    const int64_t K = s.K;
+    __syncwarp();
+    for (int k = lane(); k < K; k += kWarp) {
+      const double emission = read(s.emissions, row, k);
+      good &= emission < kInfinity && s.top < kInfinity;
+      alpha[s.first_state + k] =
+          emission + log_sum_exp(s.from, [=](int j) { return (l ? before[j] : 0.0) + transition[j * K + k]; });
+    }
   }
-};
+  __syncwarp();
+  return __ballot_sync(kAllLanes, good) == kAllLanes;
+}
 
 // The textbook recursions for one row, with lanes over a layer's states. `onward` is log-emission + log beta.
 PYIG_DEVICE double smooth_row(const Steps& steps, int64_t row, double weight, double* alpha, double* onward) {
-  const bool good = forward_in_logarithms(steps, row, alpha, LogSumExp{});
+  const bool good = forward_in_logarithms(steps, row, alpha);
   const Step& top = steps.at[steps.L - 1];
-  const double total = good ? LogSumExp{}(top.K, [&](int k) { return alpha[top.first_state + k]; }) : not_a_number();
+  const double total = good ? log_sum_exp(top.K, [&](int k) { return alpha[top.first_state + k]; }) : not_a_number();
   const double shift = total == -kInfinity ? 0.0 : total;  // an impossible row has posteriors of 0
   for (int l = steps.L - 1; l >= 0; l--) {
     const Step& s = steps.at[l];
@@ -100,7 +111,7 @@ PYIG_DEVICE double smooth_row(const Steps& steps, int64_t row, double weight, do
         const Step& next = steps.at[l + 1];
         const int64_t at = int64_t{j} * next.K;
         const auto term = [&](int k) { return next.log_transition[at + k] + onward[next.first_state + k]; };
-        beta = LogSumExp{}(next.K, term);
+        beta = log_sum_exp(next.K, term);
         for (int k = 0; k < next.K; k++)
           if (const double pair = weight * std::exp(before + term(k)); pair != 0)
             atomicAdd(next.pair_counts + at + k, pair);
@@ -153,9 +164,11 @@ bool forward_backward(const Context& context, const Chain& chain, const double* 
   const Outer outer =
       (narrow ? launch_smooth<float> : launch_smooth<double>)(launch, steps, row_weight, log_likelihood, flagged);
 
-  const Grid grid = grid_of_rows(launch, ceil_div(steps.N, kWarp), 2 * steps.states);
-  double* scratch = launch.scratch<double>(grid.blocks * kWarps * 2 * steps.states);
-  launch(smooth_flagged, grid, steps, row_weight, flagged, scratch, log_likelihood);
+  const int64_t doubles = kWarps * 2 * steps.states;  // for a block
+  const int64_t blocks = std::min(
+      {ceil_div(steps.N, kThreads), launch.budget(doubles * sizeof(double)), int64_t{4} * launch.multiprocessors()});
+  launch(smooth_flagged, {blocks}, steps, row_weight, flagged, launch.scratch<double>(blocks * doubles),
+         log_likelihood);
   launch(count_pairs, launch.over(steps.pairs), steps, outer);
   return true;
 }

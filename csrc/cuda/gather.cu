@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "cuda/gather.cuh"
+#include "cuda/instructions.cuh"
 #include "cuda/running.cuh"
 
 namespace pyig {
@@ -8,8 +9,9 @@ namespace {
 
 constexpr int kGatherWarps = 4, kMostParts = 2048, kMergeWarps = 16;
 constexpr int kQueued = 16 * kWarp;
+constexpr int kAhead = 2;
 
-// Some marked rows of one component. The rest of it repeats the first row, with no weight.
+// Some marked rows of one component. After them, to the end of a batch, the first repeats with no weight.
 struct alignas(16) Queue {
   double weights[kQueued];
   float lifted[kQueued];
@@ -17,16 +19,21 @@ struct alignas(16) Queue {
 
   // Reads the weights of the rows that have been found, and gives their sum.
   PYIG_DEVICE double weigh(const Matrix& from, int k, int queued) {
-    Elements<double, kQueued / kWarp> elements;
-    double own[kQueued / kWarp], sum = 0;
-    elements.load(from, (queued - lane() + kWarp - 1) / kWarp,
-                  [&](int i) { return place(from, rows[i * kWarp + lane()], k); });
-    elements.convert(from, own);
-    PYIG_UNROLL
-    for (int i = 0; i < kQueued / kWarp; i++) {
-      const int at = i * kWarp + lane();
-      if (at >= queued && at) rows[at] = rows[0];
-      weights[at] = own[i], lifted[at] = float(own[i]) * Running<float, true>::kLift, sum += own[i];
+    constexpr int kBatch = 4;
+    double sum = 0;
+    PYIG_ROLLED
+    for (int first = lane(); first < round_up(queued, kWarp); first += kBatch * kWarp) {
+      Elements<double, kBatch> elements;
+      double own[kBatch];
+      elements.load(from, (queued - first + kWarp - 1) / kWarp,
+                    [&](int i) { return place(from, rows[first + i * kWarp], k); });
+      elements.convert(from, own);
+      PYIG_UNROLL
+      for (int i = 0; i < kBatch; i++) {
+        const int at = first + i * kWarp;
+        if (at >= queued) rows[at] = rows[0];
+        weights[at] = own[i], lifted[at] = float(own[i]) * Running<float, true>::kLift, sum += own[i];
+      }
     }
     return across_lanes(sum, Add{});
   }
@@ -74,8 +81,8 @@ struct Task {
   // Each team of lanes sums its share of the queue, several rows at once. In float32 the warp may decline.
   template <class T>
   PYIG_DEVICE bool absorb(const int* rows, const T* weights, int queued, bool started) const {
-    constexpr int kRows = Running<T, Rectified>::kRows;
-    const int D = int(x.cols), column = unit < D ? unit : 0;  // units past the last are never stored
+    constexpr int kRows = sizeof(T) > sizeof(X) ? 2 : 32 / sizeof(T);  // the fallback must not set the register count
+    const int D = int(x.cols), column = unit < D ? unit : 0;           // units past the last are never stored
     const auto centre = [&](int u) {
       return parts.centres ? parts.centres + int64_t{k} * D + smaller(column + u, D - 1) : nullptr;
     };
@@ -90,6 +97,9 @@ struct Task {
       PYIG_UNROLL
       for (int i = 0; i < kRows; i++)
         values[i] = *reinterpret_cast<const Pack<X, 4>*>(row_of<X>(x, some.at[i]) + column);
+      if (const int later = (first + kAhead * kWarp / parts.team) * kRows + lane() % kRows;
+          later < queued && parts.team >= kRows)
+        bring_into_l2(row_of<X>(x, rows[later]) + column);
       const auto weight = reinterpret_cast<const Pack<T, kRows>*>(weights)[first];
       running.add(values, weight.at, !parts.centres);
     }
@@ -111,7 +121,7 @@ struct Task {
 // A warp takes one task. Neighbouring warps have the same rows, so a row that counts for several components comes from
 // the cache.
 template <class X, bool Rectified>
-__global__ void __launch_bounds__(kGatherWarps* kWarp, 3)
+__global__ void __launch_bounds__(kGatherWarps* kWarp, sizeof(X) == 4 ? 4 : 3)
     gather(const Matrix x, const Matrix weights, const uint64_t* marks, int64_t pitch, bool started,
            const Parts parts) {
   const int K = int(weights.cols), slabs = parts.slabs(), index = blockIdx.x * kGatherWarps + warp();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_fp16.h>
+#include <cuda_pipeline.h>
 
 #include "cuda/threads.cuh"
 
@@ -37,14 +38,29 @@ PYIG_DEVICE void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t 
 #endif
 }
 
-// A load that leaves the L1 cache alone, and brings the rest of its line into L2.
-PYIG_DEVICE Pack<float, 4> load_streaming(const float* from) {
-  Pack<float, 4> values;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(values.at[0]), "=f"(values.at[1]), "=f"(values.at[2]), "=f"(values.at[3])
-               : "l"(from));
-  return values;
+// The b of two multiply_add, from 32 × 4 words in shared memory. Lane i gets word i of each quarter.
+PYIG_DEVICE uint4 load_factors(const Pack<uint32_t, 4>* line) {
+  uint4 b;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+               : "r"(unsigned(__cvta_generic_to_shared(line + lane())))
+               : "memory");
+  return b;
 }
+
+// __pipeline_memcpy_async from from[at] to to[at], which also brings the rest of their line into L2.
+template <class T>
+PYIG_DEVICE void fetch(T* to, const T* from, int at = 0) {
+  static_assert(sizeof(T) == 16);
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = unsigned(__cvta_generic_to_shared(to)) + 16 * at;
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from + at) : "memory");
+#else
+  __pipeline_memcpy_async(to + at, from + at, sizeof(T));
+#endif
+}
+
+PYIG_DEVICE void bring_into_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // exp(x) for x <= 0, to about 2e-7 (1 - x) of itself, and 0 where that is denormal.
 PYIG_DEVICE float quick_exp(float x) {

@@ -9,20 +9,19 @@ namespace pyig {
 template <class T, bool Rectified>
 class Running {
  public:
-  static constexpr int kRows = 32 / sizeof(T);  // that are in flight together
   // Weights arrive times this, which puts light rows and small values in the middle of float32's range.
   static constexpr T kLift = sizeof(T) == 4 ? 0x1p40 : 1;
 
   PYIG_DEVICE void set_centre(int u, double centre) { centre_[u] = T(centre); }
 
   // With `follow`, each centre first moves to the mean of all rows so far and these, so that squares never cancel.
-  template <class X>
-  PYIG_DEVICE void add(const Pack<X, 4> (&x)[kRows], const T (&weight)[kRows], bool follow) {
+  template <class X, int Rows>
+  PYIG_DEVICE void add(const Pack<X, 4> (&x)[Rows], const T (&weight)[Rows], bool follow) {
     PYIG_UNROLL
     for (int u = 0; u < 4; u++) {
-      T fired[kRows], positives = 0, pull = 0;
+      T fired[Rows], positives = 0, pull = 0;
       PYIG_UNROLL
-      for (int i = 0; i < kRows; i++) {
+      for (int i = 0; i < Rows; i++) {
         const T value = x[i].at[u];
         fired[i] = !Rectified || value > 0;
         positives += weight[i] * fired[i], pull += weight[i] * value;
@@ -38,7 +37,7 @@ class Running {
       }
       positives_[u] += positives;
       PYIG_UNROLL
-      for (int i = 0; i < kRows; i++) {
+      for (int i = 0; i < Rows; i++) {
         const T distance = x[i].at[u] - centre_[u] * fired[i], weighted = weight[i] * distance;
         first_[u] += weighted, second_[u] += weighted * distance;
       }

@@ -4,36 +4,30 @@
 // added. The result can then only be too large, by about kFloor times the largest backward factor.
 #pragma once
 
-#include "cuda/steps.cuh"
+#include "cuda/strips.cuh"
 
 namespace pyig {
 
-// A lane has R rows and a warp owns every n-th strip of 8 states, so one broadcast of a transition serves 32 R rows.
 template <class T>
-struct Tile {
-  static constexpr int R = 8 / sizeof(T), kRows = kWarp * R;
+struct Tile : Strips<T> {
+  using Strips<T>::R, Strips<T>::kRows, Strips<T>::kRowStep, Strips<T>::first_strip, Strips<T>::strip_step;
+  using Cell = typename Strips<T>::Cell;
+  using Line = typename Strips<T>::Line;
   // A smaller posterior is given as zero: the floor alone may have put it there, and it would cost the sums a pair.
   static constexpr T kLeast = sizeof(T) == 4 ? T(1e-9) : kFloor<T> * kCeiling<T>;
-  using Cell = Pack<T, R>;
-  using Line = Cell[kWarp + 1];  // a number for each row. The odd length spreads reads across states over the banks.
 
   Line *alpha, *ahead;  // (states). `ahead` is the log-emission, then emission / total, then that times beta.
   Line* inverse_total;  // (L)
   Line* room;           // (warps × kStrip): for reductions, and for each warp's posteriors on their way out
   int64_t first_row;
 
-  static PYIG_INLINE int64_t lines(const Steps& steps, int warps) {
-    return 2 * steps.states + steps.L + warps * kStrip;
-  }
+  static int64_t lines(const Steps& steps) { return 2 * steps.states + steps.L; }  // before the room
 
   PYIG_DEVICE Tile(const Steps& steps, Line* memory)
       : alpha(memory),
         ahead(alpha + steps.states),
         inverse_total(ahead + steps.states),
         room(inverse_total + steps.L) {}
-
-  static PYIG_DEVICE int first_strip() { return warp() * kStrip; }
-  static PYIG_DEVICE int strip_step() { return blockDim.x / kWarp * kStrip; }
 
   // Applies f to each row of some cells.
   template <class F, class... Cells>
@@ -63,21 +57,6 @@ struct Tile {
         PYIG_UNROLL
         for (int i = 0; i < kWide * R; i++) sum[first + i / R].at[i % R] += value.at[i % R] * some.at[i / R];
       }
-    }
-  }
-
-  // In memory a row's states are neighbours, so for reads and writes eight lanes span a strip, and four the rows.
-  static constexpr int kRowStep = kWarp / kStrip;
-
-  PYIG_DEVICE void read_emissions(const Step& s) const {
-    for (int strip = first_strip(); strip < s.width; strip += strip_step()) {
-      const int k = strip + lane() % kStrip, row = lane() / kStrip;
-      T values[kRows / kRowStep];
-      const int count = read_down<kRowStep>(s.emissions, first_row + row, k, values);
-      Cell* line = ahead[s.first_state + k] + row / R;
-      PYIG_UNROLL
-      for (int i = 0; i < kRows / kRowStep; i++)
-        line[i * kRowStep / R].at[row % R] = i < count ? values[i] : T(-kInfinity);
     }
   }
 

@@ -6,26 +6,24 @@
 
 namespace pyig {
 
-constexpr int kSheet = 64;  // components that go through the softmax together
-
-// A row's best score so far, and its sum of exp(score - best).
-struct alignas(16) Softmax {
+// A row after one sheet: its best score so far, its sum of exp(score - best), and a bit for each of the sheet's
+// components that may be live.
+struct Softmax {
   double best, total;
+  uint64_t live;
 };
 
-// Where a chunk's results go. One of `all.data`, `index` and `marks` is set.
+// Where a chunk's results go. One of `all.data`, `index` and `softmax` is set.
 struct Scores {
   Matrix all;  // (N, K)
 
   int64_t* index;  // (N)
   double* log_likelihood;
 
-  // Posteriors times the rows' weights, as they stand after their own sheet: only the last sheet's are final.
-  // `marks` has a bit for each pair that may be live, and `weights` is written only where that bit is set.
-  uint32_t* marks;           // (K, pitch / 32)
-  Matrix weights;            // (N, K)
-  Softmax* softmax;          // (sheets, pitch)
-  const double* row_weight;  // (N), or null
+  Softmax* softmax;  // (sheets, pitch)
+  // (K, pitch): posteriors as they stand after their own sheet, written only where they may be live. They are float32
+  // if the chunk is.
+  void* posteriors;
   int64_t pitch;
 };
 
@@ -34,18 +32,20 @@ class Scorer {
  public:
   Scorer(Launcher&, Mixture&);
 
-  void operator()(const Matrix& chunk, const Scores& out) const;
+  // No chunk may be larger than one before it.
+  void operator()(const Matrix& chunk, const Scores& out);
 
  private:
-  const Launcher& launch_;
+  Launcher& launch_;
   std::shared_ptr<const Packing> packing_;
   bool rectified_;
   int* beyond_float_;
+  float* held_ = nullptr;  // all scores of a chunk that has few rows
 
-  template <int Groups, bool Rectified>
-  bool multiply(const Matrix& chunk, const Scores& out) const;
+  template <int Sheets, bool Rectified>
+  void multiply(const Matrix& chunk, const Scores& out, bool apart) const;
   template <bool Rectified>
-  void run(const Matrix& chunk, const Scores& out) const;
+  void run(const Matrix& chunk, const Scores& out);
 };
 
 }  // namespace pyig

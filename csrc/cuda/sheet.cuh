@@ -5,16 +5,6 @@
 
 namespace pyig {
 
-// Swaps lanes and bits: bit j of lane i becomes bit i of lane j.
-PYIG_DEVICE unsigned transposed(unsigned bits) {
-  PYIG_UNROLL
-  for (unsigned step = kWarp / 2, low = 0xffff; step; step /= 2, low ^= low << step) {
-    const unsigned theirs = __shfl_xor_sync(kAllLanes, bits, step);
-    bits = lane() & step ? (bits & ~low) | (theirs >> step & low) : (bits & low) | (theirs & low) << step;
-  }
-  return bits;
-}
-
 template <class T>
 struct Sheet {
   static constexpr int kPack = 16 / sizeof(T);
@@ -66,25 +56,20 @@ PYIG_DEVICE void write_scores(const Sheet<T>& sheet, int N, int K, const Matrix&
   }
 }
 
-template <class T>
-PYIG_DEVICE void write_posteriors(const Sheet<T>& sheet, uint64_t live, T best, T total, int K, const Scores& out) {
-  const int row = sheet.first_row + lane();
-  const double share = (live && out.row_weight ? out.row_weight[row] : 1.0) * (1 / total);
-  if (share == 0) live = 0;
+template <class X, class T>
+PYIG_DEVICE void write_posteriors(const Sheet<T>& sheet, uint64_t live, T best, T total, const Scores& out) {
+  X* own = static_cast<X*>(out.posteriors) + sheet.first * out.pitch + sheet.first_row + lane();
+  const T share = 1 / total;
   PYIG_ROLLED
-  for (int half = 0; half < sheet.width; half += kWarp) {
-    const unsigned own = unsigned(live >> half), word = transposed(own);
-    if (const int k = sheet.first + half + lane(); k < K)
-      out.marks[uint64_t(k * out.pitch + sheet.first_row) / kWarp] = word;
-    for (unsigned left = own; left; left &= left - 1) {
+  for (int half = 0; half < kSheet; half += kWarp)
+    for (unsigned left = unsigned(live >> half); left; left &= left - 1) {
       const int i = half + __ffs(left) - 1;
-      write(out.weights, row, sheet.first + i, share * soft_exp(sheet.at(lane(), i) - best));
+      own[uint64_t{unsigned(i)} * unsigned(out.pitch)] = X(share * soft_exp(sheet.at(lane(), i) - best));
     }
-  }
 }
 
 // Takes the rows' sheets in order, and writes what is asked for.
-template <class T>
+template <class X, class T>
 PYIG_DEVICE void deliver(const Sheet<T>& sheet, int N, int K, const Scores& out) {
   if (out.all.data) return write_scores(sheet, N, K, out.all);
   auto& kept = sheet.rows[lane()];
@@ -106,9 +91,11 @@ PYIG_DEVICE void deliver(const Sheet<T>& sheet, int N, int K, const Scores& out)
   kept.best = best, kept.total = total, kept.index = index;
 
   const int row = sheet.first_row + lane();
-  if (out.marks) write_posteriors(sheet, row < N ? live : 0, best, total, K, out);
   if (row >= N) return;
-  if (out.marks) out.softmax[sheet.first / kSheet * out.pitch + row] = {best, total};
+  if (out.softmax) {
+    out.softmax[sheet.first / kSheet * out.pitch + row] = {best, total, live};
+    write_posteriors<X>(sheet, live, best, total, out);
+  }
   if (out.index && last) out.index[row] = index, out.log_likelihood[row] = double(best) + std::log(total);
 }
 

@@ -5,34 +5,54 @@
 namespace pyig {
 namespace {
 
-// A thread takes one word of the marks of all sheets but the last. It brings their weights up to date, and unmarks
-// those that a later component left behind. Then the grid sums the rows' log-likelihoods, into a total for each block.
-__global__ void __launch_bounds__(kThreads) weigh(const Scores scores, bool started, double* totals, int* fault) {
-  const int64_t rows = scores.weights.rows, words = ceil_div(rows, kWarp), sheets = (scores.weights.cols - 1) / kSheet;
-  const Softmax* last = scores.softmax + sheets * scores.pitch;
-  const auto weight_of = [&](int64_t row) { return scores.row_weight ? scores.row_weight[row] : 1.0; };
-  for (int64_t i = grid_thread(); i < sheets * kSheet * words; i += grid_threads()) {
-    const int64_t k = i / words, first = i % words * kWarp;
-    uint32_t& marks = scores.marks[(k * scores.pitch + first) / kWarp];
-    uint32_t dropped = 0;
-    for (uint32_t left = marks; left; left &= left - 1) {
-      const int64_t row = first + __ffs(left) - 1;
-      const Softmax then = scores.softmax[k / kSheet * scores.pitch + row], now = last[row];
-      const double weight = read(scores.weights, row, k) * then.total * exponential(then.best - now.best);
-      if (weight >= std::exp(-kLiveMargin) * weight_of(row))
-        write(scores.weights, row, k, weight / now.total);
-      else
-        dropped |= left & -left;
-    }
-    if (dropped) marks &= ~dropped;
-  }
-
+// A thread takes one row through a span of sheets. It turns their posteriors into weights, drops those that a later
+// component left behind, and marks the rest. Each block of the first span also adds up its rows' log-likelihoods.
+template <class X>
+__global__ void __launch_bounds__(kThreads)
+    weigh(const Scores scores, int N, int K, int spans, const double* row_weight, uint32_t* marks, bool started,
+          double* totals, int* fault) {
+  constexpr int kBatch = 4;  // posteriors that are in flight together
+  const int sheets = int(ceil_div(K, kSheet)), span = blockIdx.x % spans, block = blockIdx.x / spans;
   double sum = 0;
-  for (int64_t row = grid_thread(); row < rows; row += grid_threads())
-    sum += weight_of(row) * (last[row].best + std::log(last[row].total));
+  for (int row = block * kThreads + threadIdx.x; row < round_up(N, kWordRows); row += gridDim.x / spans * kThreads) {
+    const auto after = [&](int sheet) {
+      return row < N ? scores.softmax[sheet * scores.pitch + row] : Softmax{0, 1, 0};
+    };
+    const Softmax now = after(sheets - 1);
+    const double weight = row < N && row_weight ? row_weight[row] : 1.0;
+    if (!span) sum += weight * (now.best + std::log(now.total));
+    for (int sheet = span; sheet < sheets; sheet += spans) {
+      const Softmax then = after(sheet);
+      const bool any = weight != 0 && then.best - now.best >= -kLiveMargin, done = sheet == sheets - 1 && weight == 1;
+      const double to_best = any ? then.total * exponential(then.best - now.best) : 0.0;
+      const X least = X(sheet < sheets - 1 ? std::exp(-kLiveMargin) / to_best : 0.0),
+              factor = X(weight * to_best / now.total);
+      PYIG_ROLLED
+      for (int first = sheet * kSheet; first < smaller(K, (sheet + 1) * kSheet); first += kWarp) {
+        X* own = static_cast<X*>(scores.posteriors) + first * scores.pitch + row;
+        unsigned live = any ? unsigned(then.live >> first % kSheet) : 0;
+        for (unsigned left = done ? 0 : live; left;) {
+          int which[kBatch];
+          X posterior[kBatch];
+          PYIG_UNROLL
+          for (int i = 0; i < kBatch; i++, left &= left - 1)
+            if (which[i] = __ffs(left) - 1; left) posterior[i] = own[which[i] * scores.pitch];
+          PYIG_UNROLL
+          for (int i = 0; i < kBatch; i++)
+            if (which[i] >= 0 && posterior[i] >= least)
+              own[which[i] * scores.pitch] = factor * posterior[i];
+            else if (which[i] >= 0)
+              live &= ~(1u << which[i]);
+        }
+        const unsigned word = transposed(live);
+        if (first + lane() < K) marks[((first + lane()) * scores.pitch + row) / kWarp] = word;
+      }
+    }
+  }
   sum = across_block(sum, Add{});
-  if (threadIdx.x == 0) totals[blockIdx.x] = sum + (started ? totals[blockIdx.x] : 0.0);
-  if (threadIdx.x == 0 && sum != sum) atomicOr(fault, 1);
+  if (span || threadIdx.x) return;
+  totals[block] = sum + (started ? totals[block] : 0.0);
+  if (sum != sum) atomicOr(fault, 1);
 }
 
 // One block.
@@ -58,29 +78,31 @@ __global__ void __launch_bounds__(kThreads) merge_two(const Stats a, const Stats
 bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const double* row_weight, Stats out,
                    double* log_likelihood) {
   Launcher launch(context);
-  const Scorer score(launch, mixture);
+  Scorer score(launch, mixture);
   const int64_t K = out.K, sheets = ceil_div(K, kSheet);
-  Scores scores = {};
-  scores.weights.dtype = fits_float(x.dtype) ? Dtype::f32 : Dtype::f64;
-  const int64_t row_bytes = K * element_bytes(scores.weights);
+  Matrix weights{nullptr, fits_float(x.dtype) ? Dtype::f32 : Dtype::f64, 0, K, 1, 0};
+  const int64_t row_bytes = K * element_bytes(weights);
   const Chunks chunks(launch, x, row_bytes + sheets * sizeof(Softmax));
-  const int64_t pitch = scores.pitch = chunks.size(), words = pitch / kWordRows;
+  Scores scores = {};
+  const int64_t pitch = scores.pitch = weights.col_stride = chunks.size(), words = pitch / kWordRows;
+  scores.softmax = launch.scratch<Softmax>(sheets * pitch);
+  scores.posteriors = weights.data = launch.scratch<char>(row_bytes * pitch);
   uint64_t* marks = launch.scratch<uint64_t>(K * words);
-  scores.marks = reinterpret_cast<uint32_t*>(marks), scores.softmax = launch.scratch<Softmax>(sheets * pitch);
-  scores.weights = {launch.scratch<char>(row_bytes * pitch), scores.weights.dtype, 0, K, 1, pitch};
 
   Gatherer gatherer(launch, chunks, out, mixture.rectified);
-  const Grid grid{launch.over(std::max(pitch / 4, 2 * (sheets - 1) * pitch)).blocks, kThreads, kReductionBytes};
-  double* totals = launch.scratch<double>(grid.blocks);
+  const int64_t blocks = launch.over(pitch).blocks, spans = launch.over(blocks * kThreads * sheets).blocks / blocks;
+  double* totals = launch.scratch<double>(blocks);
   for (int64_t first = 0; first < x.rows; first += pitch) {
     const Matrix chunk = chunks.from(first);
-    scores.weights.rows = chunk.rows, scores.row_weight = row_weight ? row_weight + first : nullptr;
+    weights.rows = chunk.rows;
     score(chunk, scores);
-    launch(weigh, grid, scores, first > 0, totals, gatherer.fault());
-    gatherer.add_marked(chunk, scores.weights, marks, words);
+    launch(weights.dtype == Dtype::f32 ? weigh<float> : weigh<double>, {blocks * spans, kThreads, kReductionBytes},
+           scores, int(chunk.rows), int(K), int(spans), row_weight ? row_weight + first : nullptr,
+           reinterpret_cast<uint32_t*>(marks), first > 0, totals, gatherer.fault());
+    gatherer.add_marked(chunk, weights, marks, words);
   }
   gatherer.finish();
-  launch(add_up, {1, kThreads, kReductionBytes}, totals, x.rows ? grid.blocks : 0, log_likelihood);
+  launch(add_up, {1, kThreads, kReductionBytes}, totals, x.rows ? blocks : 0, log_likelihood);
   return true;
 }
 

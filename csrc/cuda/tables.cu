@@ -105,14 +105,13 @@ __global__ void __launch_bounds__(kThreads) pack(const Components c, const Table
     tables.least[k] = float(fits ? least_trusted(all, tables) : not_a_number());
   }
 
-  const int own = k % kGroup, column = own / 4 * 2 + own % 2;
   for (int64_t d = 2 * threadIdx.x; d < int64_t{tables.stages} * kStageUnits; d += 2 * blockDim.x) {
     const Terms first(c, tables, k, d), second(c, tables, k, d + 1);
-    Line* piece = tables.pieces + (d / kStageUnits * tables.groups + k / kGroup) * piece_lines(c.rectified);
+    Factor* parts = tables.coefficients + (d / kStageUnits * tables.sheets + k / kSheet) * parts_of(c.rectified);
     const auto put = [&](Part high, double a, double b) {
       const Split split(float(a / factor), float(b / factor));
-      auto* at = reinterpret_cast<uint32_t*>(piece[high] + column * 4 + d % kStageUnits / 4) + (own & 2) + d % 4 / 2;
-      at[0] = split.high, at[4 * kWarp] = split.low;
+      const auto word = [&](int part) { return parts[part].words(k % kSheet, d % 4 / 2).at + d % kStageUnits / 4; };
+      *word(high) = split.high, *word(high + 1) = split.low;
     };
     put(kSquareHigh, first.square, second.square), put(kLinearHigh, first.linear, second.linear);
     if (c.rectified) put(kFiredHigh, first.toll, second.toll);
@@ -121,10 +120,11 @@ __global__ void __launch_bounds__(kThreads) pack(const Components c, const Table
 
 Tables make_tables(Launcher& launch, const Components& c) {
   Tables t = {};
-  t.K = int(c.K), t.groups = int(ceil_div(c.K, kGroup)), t.stages = int(ceil_div(c.D, kStageUnits)), t.D = c.D;
+  t.K = int(c.K), t.groups = int(ceil_div(c.K, kGroup)), t.sheets = int(ceil_div(c.K, kSheet));
+  t.D = c.D, t.stages = int(ceil_div(c.D, kStageUnits));
   const int64_t padded = t.groups * kGroup, width = int64_t{t.stages} * kStageUnits;
   t.centre = launch.scratch<float>(width), t.scale = launch.scratch<float>(width);
-  t.pieces = launch.scratch<Line>(int64_t{t.stages} * t.groups * piece_lines(c.rectified));
+  t.coefficients = launch.scratch<Factor>((int64_t{t.stages} * t.sheets + 1) * parts_of(c.rectified));
   for (float** each : {&t.start, &t.factor, &t.least}) *each = launch.scratch<float>(padded);
   t.peak = launch.scratch<double>(padded);
   t.normals = launch.scratch<Pack<double, 2>>(padded * c.D);

@@ -9,20 +9,17 @@
 
 namespace pyig {
 
-constexpr int kStageUnits = 16, kGroup = 16;  // the units and the components of one piece of the coefficients
-constexpr int kStagesPerSum = 32;             // a longer float32 sum would lose too much
+constexpr int kStageUnits = 16;    // the units of one product
+constexpr int kStagesPerSum = 32;  // a longer float32 sum would lose too much
 
-// A piece has a line for each Part of the coefficients. In a line, each lane has the b of two multiply_add. They are
-// ordered so that lane 4 g + t brings units 4 t to 4 t + 3, and gets the sums of components 4 t to 4 t + 3.
-using Line = uint4[kWarp];
-PYIG_INLINE constexpr int piece_lines(bool rectified) { return rectified ? 6 : 4; }
+PYIG_INLINE constexpr int parts_of(bool rectified) { return rectified ? 6 : 4; }
 
 struct Tables {
-  int K, groups, stages;
+  int K, groups, sheets, stages;
   int64_t D;
 
   float *centre, *scale;  // (stages × kStageUnits)
-  Line* pieces;           // (stages, groups, piece_lines)
+  Factor* coefficients;   // (stages, sheets, Part), and a spare sheet. Groups past the last are not written
   // Each (groups × kGroup). A score is start - factor · cost, and is trusted if its size is `least` or more.
   float *start, *factor, *least;
 
@@ -30,12 +27,6 @@ struct Tables {
   double* peak;              // (groups × kGroup); NaN after a bad parameter
   Pack<double, 2>* normals;  // (groups × kGroup, D): mean and inverse width
   double* silence;           // the same shape
-
-  template <bool Rectified>
-  PYIG_DEVICE Scaling<Rectified> scaling(int64_t unit) const {
-    return {Rectified ? Four{} : *reinterpret_cast<const Four*>(centre + unit),
-            *reinterpret_cast<const Four*>(scale + unit)};
-  }
 };
 
 struct Packing {

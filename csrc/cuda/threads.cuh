@@ -74,6 +74,16 @@ PYIG_DEVICE T across_lanes(T value, Op op) {
   return value;
 }
 
+// Swaps lanes and bits: bit j of lane i becomes bit i of lane j.
+PYIG_DEVICE unsigned transposed(unsigned bits) {
+  PYIG_UNROLL
+  for (unsigned step = kWarp / 2, low = 0xffff; step; step /= 2, low ^= low << step) {
+    const unsigned theirs = __shfl_xor_sync(kAllLanes, bits, step);
+    bits = lane() & step ? (bits & ~low) | (theirs >> step & low) : (bits & low) | (theirs & low) << step;
+  }
+  return bits;
+}
+
 // Gives every thread the result over the same lane of all warps. `room` has a place for each thread.
 template <class T, class Op>
 PYIG_DEVICE T across_warps(T value, Op op, T* room) {

@@ -69,14 +69,14 @@ def check_sanitize() -> None:
 def check_mutants() -> None:
     """those checks fail on a removed barrier, an off-by-one bound and a spill"""
     some = "tests/ops/test_mixture_ops.py::test_odd_sizes"
-    with emulated().mutated("score.cu", "__syncthreads();  // this stage has arrived", "//") as build:
+    with emulated().mutated("product.cuh", "__syncthreads();  // this stage has arrived", "//") as build:
         passes(build)
         caught("a removed barrier", emulate(emulated(), "forward", some), r"^FAILED \S+")
     # This read past the end changes no result, so only the sanitizer can see it.
     with sanitized().mutated("gradient.cu", "first + k < c.K && d < c.D", "first + k < c.K && d <= c.D") as build:
         passes(build)
         caught("an off-by-one bound", under_sanitizers(some), r"AddressSanitizer: heap-buffer-overflow")
-    with compiled().mutated("gather.cu", "kWarp, 3)", "kWarp, 8)") as build:
+    with compiled().mutated("gather.cu", "? 4 : 3)", "? 8 : 3)") as build:
         caught("too few registers", build, r"ptxas.*spilled")
 
 

@@ -21,7 +21,7 @@ namespace {
 
 // Few multiprocessors, so that small tests already stride over the grid and take several chunks.
 constexpr int kMultiprocessors = 2, kDevices = 2, kWarp = 32, kMostThreads = 1024;
-constexpr size_t kDefaultShared = 48 << 10, kMostShared = 163 << 10, kGuard = 1 << 10, kStack = 128 << 10;
+constexpr size_t kDefaultShared = 48 << 10, kMostShared = 227 << 10, kGuard = 1 << 10, kStack = 128 << 10;
 constexpr int kSpoilt = 0xff;  // NaN as a float of any size
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Stands in for the file of this name in csrc/cuda.
 #pragma once
 
+#include <cuda_pipeline.h>
+
 #include "cuda/threads.cuh"
 
 namespace pyig {
@@ -21,7 +23,17 @@ inline void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, u
   emulation::meet(emulation::Meeting::product, kAllLanes, uintptr_t(&operands));
 }
 
-inline Pack<float, 4> load_streaming(const float* from) { return *reinterpret_cast<const Pack<float, 4>*>(from); }
+inline uint4 load_factors(const Pack<uint32_t, 4>* line) {
+  const auto* words = reinterpret_cast<const uint32_t*>(line) + lane();
+  return {words[0], words[kWarp], words[2 * kWarp], words[3 * kWarp]};
+}
+
+template <class T>
+void fetch(T* to, const T* from, int at = 0) {
+  __pipeline_memcpy_async(to + at, from + at, sizeof(T));
+}
+
+inline void bring_into_l2(const void* line) { *static_cast<const volatile char*>(line); }
 
 inline float quick_exp(float x) { return x < -87 ? 0.0f : std::exp(x); }
 
