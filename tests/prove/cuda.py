@@ -63,7 +63,10 @@ def check_orders() -> None:
 
 def check_sanitize() -> None:
     """and shuffled, under AddressSanitizer and UBSan"""
-    print("  shuffled:", passes(under_sanitizers(*TESTS)))
+    sanitized()
+    with ThreadPoolExecutor() as pool:
+        for tests, result in zip(TESTS, pool.map(under_sanitizers, TESTS), strict=True):
+            print(f"  {tests}: {passes(result)}")
 
 
 def check_mutants() -> None:
