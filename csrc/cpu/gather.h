@@ -57,6 +57,21 @@ void absorb(const Stats stats, const Group& group) {
   for (int c = 0; c < group.components && group.unit == 0; c++) stats.count[group.k + c] += group.totals[c];
 }
 
+// out = first + all of `others`, which is not empty. It may be `first`, or the only other.
+inline void merge_all(const Context& context, const Stats first, const std::vector<Stats>& others, const Stats out) {
+  const auto merge_some = [&](int64_t begin, int n) {
+    Stats sum = first;
+    for (const Stats more : others) {
+      PYIG_VECTORISE for (int64_t i = begin; i < begin + n; i++) out.set(i, merge(sum.get(i), more.get(i)));
+      for (int64_t k = begin; k < std::min(begin + n, out.K); k++) out.count[k] = sum.count[k] + more.count[k];
+      sum = out;
+    }
+    return true;
+  };
+  parallel(count_parts(context, out.K * out.D, 4.0 * others.size()), out.K * out.D,
+           [&](Part part) { return each_tile(part, merge_some, 1024); });
+}
+
 // Threads share out the rows, and each then needs a table of its own. Where clearing and merging those would cost more
 // than to show each thread every weight, they share out the units.
 inline bool shares_units(int parts, const Matrix& x, int64_t K) {
@@ -85,19 +100,10 @@ bool gather_stats(const Context& context, Parts parts, const Matrix& x, bool rec
     Buckets<T, decltype(drain)> buckets(columns_of(x, first, end), K, rectified, drain);
     return fill(buckets, by_units ? Part{part.index, 0, x.rows} : part) && (buckets.drain_all(), true);
   });
-  if (!ok || by_units || parts == 1) return ok;
-  for (int part = 1; part < parts; part++)
-    for (int64_t k = 0; k < K; k++) out.count[k] += stats_of(part).count[k];
-  return parallel(count_parts(context, K * D, 4 * parts), K * D, [&](Part some) {
-    const auto merge_all = [&](int64_t begin, int n) {
-      for (int part = 1; part < parts; part++) {
-        const Stats more = stats_of(part);
-        PYIG_VECTORISE for (int64_t i = begin; i < begin + n; i++) out.set(i, merge(out.get(i), more.get(i)));
-      }
-      return true;
-    };
-    return each_tile(some, merge_all, 1024);
-  });
+  std::vector<Stats> others;
+  for (int part = 1; ok && !by_units && part < parts; part++) others.push_back(stats_of(part));
+  if (!others.empty()) merge_all(context, out, others, out);
+  return ok;
 }
 
 }  // namespace pyig

@@ -1,4 +1,4 @@
-// The M-step and the merging of statistics: plain loops over common/update.h, which the compiler vectorises.
+// The M-step: plain loops over common/update.h, which the compiler vectorises.
 #include <numeric>
 
 #include "common/update.h"
@@ -70,14 +70,6 @@ bool maximize(const Context& context, Mixture& current, Stats stats, Update upda
   });
   *out.log_prior = std::reduce(log_priors.begin(), log_priors.end());
   return std::isfinite(*out.log_prior + total);
-}
-
-void merge_stats(const Context& context, Stats a, Stats b, Stats out) {
-  for (int64_t k = 0; k < out.K; k++) out.count[k] = a.count[k] + b.count[k];
-  parallel(count_parts(context, out.K * out.D, 4), out.K * out.D, [=](Part part) {
-    PYIG_VECTORISE for (int64_t i = part.begin; i < part.end; i++) out.set(i, merge(a.get(i), b.get(i)));
-    return true;
-  });
 }
 
 }  // namespace pyig

@@ -1,4 +1,4 @@
-// mixture_stats and weighted_stats. Posteriors go from a tile's scores straight into the buckets.
+// mixture_stats, weighted_stats and merge_stats. Posteriors go from a tile's scores straight into the buckets.
 #include <numeric>
 #include <span>
 
@@ -151,5 +151,7 @@ bool weighted_stats(const Context& context, Matrix x, Matrix weights, bool recti
            (sizeof(T) == 8 || settle(out, rectified, boost));
   });
 }
+
+void merge_stats(const Context& context, Stats a, Stats b, Stats out) { merge_all(context, a, {b}, out); }
 
 }  // namespace pyig
