@@ -24,6 +24,16 @@ def test_several_chunks_of_rows(backend, dtype):
     assert check.mixture_stats_error(x.to(dtype), *mixture, True, x[:, 0]) <= 1
 
 
+@pytest.mark.parametrize("K", [100, 150, 390], ids=["wide", "narrow", "wide and odd"])
+@pytest.mark.parametrize("few", [True, False])
+def test_several_sheets_in_one_block_or_in_many(backend, rectified, K, few):
+    x, log_weight, mean, std = draw(backend, 70 if few else enough(backend, 290), 20, K, rectified)
+    log_weight[:64] = -math.inf
+    assert check.log_prob_error(x, mean, std, rectified) <= 1
+    assert check.assign_error(x, log_weight, mean, std, rectified) <= 1
+    assert check.mixture_stats_error(x, log_weight, mean, std, rectified, x[:, 0].abs()) <= 1
+
+
 def test_full_queues_whose_roundings_all_fall_one_way(backend, rectified):
     generator, N = torch.Generator().manual_seed(0), enough(backend, 1100)
     x, weights = torch.rand(1, 68, generator=generator).repeat(N, 1), torch.rand(130, generator=generator).expand(N, -1)
@@ -91,7 +101,7 @@ def test_one_unit_at_every_distance_from_its_mean(backend, rectified):
 
 
 def test_a_block_takes_several_tiles_of_wide_rows(backend, rectified):
-    x, log_weight, mean, std = draw(backend, 650, 530, 70, rectified, 0.2)
+    x, log_weight, mean, std = draw(backend, enough(backend, 800), 530, 70, rectified, 0.2)
     assert check.log_prob_error(x, mean, std, rectified) <= 1
     assert check.mixture_stats_error(x, log_weight, mean, std, rectified) <= 1
 
