@@ -41,9 +41,10 @@ else()
 endif()
 # The newest also gets PTX, which the driver compiles for later devices.
 list(SORT architectures COMPARE NATURAL)
-list(POP_BACK architectures newest)
+list(GET architectures -1 newest)
+list(TRANSFORM architectures REPLACE "^90$" 90a)  # with Hopper's own instructions
 list(TRANSFORM architectures APPEND -real)
-set(CMAKE_CUDA_ARCHITECTURES ${architectures} ${newest})
+set(CMAKE_CUDA_ARCHITECTURES ${architectures} ${newest}-virtual)
 message(STATUS "pyig: CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}. Set PYIG_CUDA=off to build without them.")
 
 set(CMAKE_CUDA_STANDARD 20)

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kProductThreads, 2) sum_runs(const Matrix x, c
   const int sheets = tables.sheets, slabs = runs.width / kBlockUnits, D = int(x.cols);
   const int sheet = blockIdx.x % sheets, first_unit = blockIdx.x / sheets % slabs * kBlockUnits;
   const int run = blockIdx.x / sheets / slabs, begin = run * runs.rows, end = smaller(begin + runs.rows, int(x.rows));
-  const int own = 16 * warp() + lane() / 4 * 2, groups = tables.groups - sheet * kSheetGroups;
+  const int own = 16 * warp() + lane() / 4 * 2;
   Scaling<Rectified> scaled = {};
   PYIG_UNROLL
   for (int u = 0; u < 2; u++) {
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kProductThreads, 2) sum_runs(const Matrix x, c
     }
     Product stage[kKinds];
     const auto term = [&](int kind, int part, int set, bool low, bool keep = true) {
-      stage[kind].multiply(features[set].of[2 * kind + part], step.shares.high, low * kSets + set, groups, keep);
+      stage[kind].multiply(features[set].of[2 * kind + part], step.shares.high, low * kSets + set, keep);
     };
     const auto small_terms = [&](int kind) {
       stage[kind].open(false);

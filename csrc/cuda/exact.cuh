@@ -20,7 +20,7 @@ struct Exact {
     PYIG_ROLLED
     for (int patch = 0; patch < kTeam / kSide * sheet.width / kSide; patch++) {
       const int row = lane() / kTeam * kTeam + patch % (kTeam / kSide) * kSide, i = patch / (kTeam / kSide) * kSide;
-      put<kSide>(sheet, row, i, lane() % kTeam == 0, all);
+      put<kSide, kTeam>(sheet, row, i, lane() % kTeam == 0, all);
     }
   }
 
@@ -30,17 +30,23 @@ struct Exact {
     if (sheet.first_row + lane() >= x.rows) left = 0;
     if (__ballot_sync(kAllLanes, across_lanes<kTeam>(__popcll(left), Add{}) > 2 * sheet.width))
       return fill(sheet, false);
-    const int team = lane() / kTeam * kTeam;
+    // The whole block waits for this, so a long row gets all lanes.
+    tables.D > 16 * kTeam ? mend_each<kWarp>(sheet, left) : mend_each<kTeam>(sheet, left);
+  }
+
+  template <int Team>
+  PYIG_DEVICE void mend_each(const Sheet<float>& sheet, uint64_t left) const {
+    const int team = lane() / Team * Team;
     while (const unsigned waiting = __ballot_sync(kAllLanes, left != 0)) {
-      const int row = team + larger(__ffs(waiting >> team & ((1 << kTeam) - 1)) - 1, 0);
+      const int row = team + larger(__ffs(waiting >> team & kAllLanes >> (kWarp - Team)) - 1, 0);
       const int i = __shfl_sync(kAllLanes, larger(__ffsll(left) - 1, 0), row);
-      put<1>(sheet, row, i, lane() == row && left, false);
+      put<1, Team>(sheet, row, i, lane() == row && left, false);
       if (lane() == row) left &= left - 1;
     }
   }
 
   // The team scores a square of S rows and S components, and one lane of it may write them.
-  template <int S, class T>
+  template <int S, int Team, class T>
   PYIG_DEVICE void put(const Sheet<T>& sheet, int row, int i, bool writes, bool all) const {
     const int64_t D = tables.D, k = sheet.first + i;
     const X* rows[S];
@@ -48,7 +54,7 @@ struct Exact {
     for (int r = 0; r < S; r++) rows[r] = row_of<X>(x, smaller(sheet.first_row + row + r, int(x.rows) - 1));
     double cost[S][S] = {};
     PYIG_UNROLL_BY(S == 1 ? 8 : 1)
-    for (int64_t d = lane() % kTeam; d < D; d += kTeam) {
+    for (int64_t d = lane() % Team; d < D; d += Team) {
       double value[S];
       PYIG_UNROLL
       for (int r = 0; r < S; r++) value[r] = in_range(rows[r][d], Rectified) ? rows[r][d] : not_a_number();
@@ -65,7 +71,7 @@ struct Exact {
     }
     PYIG_UNROLL
     for (int j = 0; j < S * S; j++) {
-      const double score = tables.peak[k + j % S] - across_lanes<kTeam>(cost[j / S][j % S], Add{});
+      const double score = tables.peak[k + j % S] - across_lanes<Team>(cost[j / S][j % S], Add{});
       if (!writes) continue;
       T& cell = sheet.at(row + j / S, i + j % S);
       if (all || cell != cell) cell = T(score);

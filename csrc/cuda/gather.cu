@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kGatherWarps = 4, kMostParts = 2048, kMergeWarps = 16;
 constexpr int kQueued = 16 * kWarp;
-constexpr int kAhead = 2;
+constexpr int kAhead = 2;  // batches of rows
 
 // Some marked rows of one component. After them, to the end of a batch, the first repeats with no weight.
 struct alignas(16) Queue {
@@ -78,13 +78,21 @@ struct Task {
   const Parts& parts;
   int k, component, unit;  // the lane's first unit
 
+  PYIG_DEVICE int column() const { return unit < x.cols ? unit : 0; }  // units past the last are never stored
+
+  // The team sends for its slab of eight rows. Each eight lanes span a line of float32.
+  PYIG_DEVICE void expect(const int* rows, int first, int queued) const {
+    if (const int i = first + lane() % 8; i < queued && parts.team >= 8)
+      bring_into_l2(row_of<X>(x, rows[i]) + column());
+  }
+
   // Each team of lanes sums its share of the queue, several rows at once. In float32 the warp may decline.
   template <class T>
   PYIG_DEVICE bool absorb(const int* rows, const T* weights, int queued, bool started) const {
     constexpr int kRows = sizeof(T) > sizeof(X) ? 2 : 32 / sizeof(T);  // the fallback must not set the register count
-    const int D = int(x.cols), column = unit < D ? unit : 0;           // units past the last are never stored
+    const int D = int(x.cols);
     const auto centre = [&](int u) {
-      return parts.centres ? parts.centres + int64_t{k} * D + smaller(column + u, D - 1) : nullptr;
+      return parts.centres ? parts.centres + int64_t{k} * D + smaller(column() + u, D - 1) : nullptr;
     };
     Running<T, Rectified> running;
     PYIG_UNROLL
@@ -96,10 +104,8 @@ struct Task {
       Pack<X, 4> values[kRows];
       PYIG_UNROLL
       for (int i = 0; i < kRows; i++)
-        values[i] = *reinterpret_cast<const Pack<X, 4>*>(row_of<X>(x, some.at[i]) + column);
-      if (const int later = (first + kAhead * kWarp / parts.team) * kRows + lane() % kRows;
-          later < queued && parts.team >= kRows)
-        bring_into_l2(row_of<X>(x, rows[later]) + column);
+        values[i] = *reinterpret_cast<const Pack<X, 4>*>(row_of<X>(x, some.at[i]) + column());
+      expect(rows, first * kRows + kAhead * kWarp / parts.team * kRows, queued);
       const auto weight = reinterpret_cast<const Pack<T, kRows>*>(weights)[first];
       running.add(values, weight.at, !parts.centres);
     }
@@ -133,6 +139,11 @@ __global__ void __launch_bounds__(kGatherWarps* kWarp, sizeof(X) == 4 ? 4 : 3)
   Queue& queue = shared_memory<Queue>()[warp()];
   for (int queued; (queued = finder.fill(queue)) || !started; started = true) {
     __syncwarp();
+    for (int batch = lane() / parts.team; batch < kAhead * kWarp / parts.team; batch += kWarp / parts.team)
+      task.expect(queue.rows, 8 * batch, queued);
+    if (started && lane() / 4 < parts.team / 4)
+      bring_into_l2(parts.sums.moments + (lane() % 4 * parts.sums.K + task.component) * parts.sums.D +
+                    slab * 4 * parts.team + lane() / 4 * 16);
     const double count = queue.weigh(weights, k, queued);
     double& total = parts.sums.count[task.component];
     if (task.unit == 0 && lane() == 0) total = started ? total + count : count;

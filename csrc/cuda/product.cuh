@@ -74,8 +74,8 @@ struct Product {
     pin();
   }
 
-  // sums = a · b[which], plus the old sums if they are kept. Only so many groups of columns are needed.
-  PYIG_DEVICE void multiply(const uint32_t (&a)[4], const Factor* b, int which, int /* groups */, bool keep) {
+  // sums = a · b[which], plus the old sums if they are kept.
+  PYIG_DEVICE void multiply(const uint32_t (&a)[4], const Factor* b, int which, bool keep) {
     // Its address, and the steps between quarters of a line along each axis, in 16 bytes.
     const unsigned address = unsigned(__cvta_generic_to_shared(b)) / 16 + which * kProductThreads;
     const uint64_t where = (address + (8 << 16)) | uint64_t{16} << 32;
@@ -105,11 +105,10 @@ struct Product {
   template <int Later>
   PYIG_DEVICE void await() {}
 
-  PYIG_DEVICE void multiply(const uint32_t (&a)[4], const Factor* b, int which, int groups, bool keep) {
+  PYIG_DEVICE void multiply(const uint32_t (&a)[4], const Factor* b, int which, bool keep) {
     if (!keep) *this = {};
     PYIG_UNROLL
     for (int group = 0; group < kSheetGroups; group++) {
-      if (group >= groups) break;
       const uint4 line = load_factors(b[which].lines[group]);
       multiply_add(sums[2 * group], a, line.x, line.y), multiply_add(sums[2 * group + 1], a, line.z, line.w);
     }

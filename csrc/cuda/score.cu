@@ -78,11 +78,11 @@ struct Costs {
 // smallest terms. In a wide panel they work on one sheet while the lanes work on the other.
 template <int Sheets, bool Rectified>
 PYIG_DEVICE void add_stage(Costs (&costs)[Sheets], int set, const Features<Rectified>& features,
-                           const Factor* coefficients, int groups) {
+                           const Factor* coefficients) {
   constexpr int kParts = parts_of(Rectified);
   Product stage[Sheets];
   const auto term = [&](int s, Part a, Part b, bool keep = true) {
-    stage[s].multiply(features.of[a], coefficients, s * kParts + b, groups - s * kSheetGroups, keep);
+    stage[s].multiply(features.of[a], coefficients, s * kParts + b, keep);
   };
   PYIG_UNROLL
   for (int s = 0; s < Sheets; s++) {
@@ -154,7 +154,6 @@ __global__ void __launch_bounds__(kTileRows, kResident<Sheets>)
 
   while (next.tile_row < x.rows) {
     Costs costs[Sheets] = {};
-    const int groups = tables.groups - next.sheet * kSheetGroups;
     do {
       do {
         const auto& stage = stages[buffer];
@@ -171,7 +170,7 @@ __global__ void __launch_bounds__(kTileRows, kResident<Sheets>)
             const float one = values[slot % 2].at[u], other = values[slot % 2].at[u + 1];
             features.put(slot, one, other, scaled(one, u), scaled(other, u + 1));
           }
-          add_stage<Sheets>(costs, set, features, stage.coefficients, groups);
+          add_stage<Sheets>(costs, set, features, stage.coefficients);
         }
         if (kHeldStages == 1) __syncthreads(), fetch_next();
       } while (Sheets == 1 ? next.stage % kStagesPerSum : next.stage);

@@ -43,11 +43,11 @@ class Average:
         return Average(mean, seen, full)
 
 
-def expect(chain: Chain, batches: Iterable[Batch], rows: Rows, ranks: Ranks) -> Evidence:
-    """The E-step over every rank's batches."""
+def expect(chain: Chain, batches: Iterable[Batch], rows: Rows, ranks: Ranks, checked: bool = False) -> Evidence:
+    """The E-step over every rank's batches. If they have been `checked` by a pass before, it does not wait for a GPU."""
     with ranks.failing_together(), rows.explained(chain.rectified):
         evidence = reduce(add, (chain.expect(*batch) for batch in batches))
-        if not math.isfinite(evidence.log_likelihood):  # how a GPU reports a bad value, once a pass
+        if not (checked or math.isfinite(evidence.log_likelihood)):  # how a GPU reports a bad value
             raise ValueError("The log-likelihood of X is not finite.")
     return ranks.merge(evidence)
 

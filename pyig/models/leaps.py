@@ -93,7 +93,7 @@ class Leaps:
 
     def _expect(self, chain: Chain, first: int, n: int) -> Evidence:
         batches = self.rows.batches(chain.batch_rows(), (first - self._offset) % n, n)
-        return expect(chain, batches, self.rows, self.ranks)
+        return expect(chain, batches, self.rows, self.ranks, checked=True)
 
     def _anchor(self, evidence: Evidence) -> Evidence:
         """A few rows' worth of each component, which keep a rare one in place through batches that miss it."""

@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from pyig import ops
+from pyig.ops.backend import on_host
 from pyig.ops.checks import MOST_COMPONENTS
 
 _ROWS_A_SEED = 8
@@ -85,13 +86,13 @@ def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
         return lambda rows: cdist(host[rows], host, "sqeuclidean").T
     radius = spread(x) / 32  # scores are good to a thousandth of a nat, so a small radius tells near rows apart
 
-    def by_kernel(rows: np.ndarray) -> np.ndarray:
-        return np.abs(spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).cpu().numpy())
+    def scores(rows: np.ndarray) -> Tensor:
+        return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).abs_()
 
-    if len(x) > min(2 * K, 2048):
-        return by_kernel
-    table = by_kernel(np.arange(len(x)))
-    return lambda rows: table[rows].T
+    if len(x) > (min(2 * K, 2048) if x.is_cpu else 8192):
+        return lambda rows: on_host(scores(rows)).numpy()
+    table = scores(np.arange(len(x)))
+    return lambda rows: on_host(rows_of(table, rows)).numpy().T
 
 
 def rows_of(x: Tensor, rows: np.ndarray) -> Tensor:

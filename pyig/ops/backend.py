@@ -1,7 +1,7 @@
 """Which extension module serves a device, and how tensors are described to it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -98,12 +98,21 @@ def defers_errors(device: torch.device) -> bool:
     return device.type != "cpu" or _chosen.get() == EMULATED
 
 
+def kernels_for(device: torch.device) -> ModuleType:
+    return _cpu_kernels(_chosen.get()) if device == _CPU or device.type == "cpu" else _cuda_parts(device)[0]
+
+
+@cache
+def _cuda_parts(device: torch.device) -> tuple[ModuleType, Callable[[int], Tensor]]:
+    if reason := obstacle(device):
+        raise RuntimeError(reason)
+    return import_module("pyig.ops._cuda"), partial(torch.empty, dtype=torch.uint8, device=device)
+
+
 def backend_for(device: torch.device) -> Backend:
     if device != _CPU and device.type != "cpu":  # `type` alone takes microseconds
-        if reason := obstacle(device):
-            raise RuntimeError(reason)
-        stream, empty = torch.cuda.current_stream(device), partial(torch.empty, dtype=torch.uint8, device=device)
-        return Backend(import_module("pyig.ops._cuda"), (0, stream.device_index, stream.cuda_stream, empty))
+        (kernels, empty), stream = _cuda_parts(device), torch.cuda.current_stream(device)
+        return Backend(kernels, (0, stream.device_index, stream.cuda_stream, empty))
     return Backend(_cpu_kernels(EMULATED), _EMULATED_CONTEXT) if _chosen.get() == EMULATED else host_backend()
 
 
@@ -116,6 +125,11 @@ def host_backend() -> Backend:
 def matrix(tensor: Tensor) -> tuple[int, ...]:
     """Describe a 2-D tensor as a Matrix. The caller keeps the tensor alive."""
     return (tensor.data_ptr(), DTYPES[tensor.dtype], *tensor.shape, *tensor.stride())
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """From a GPU, into the pinned memory that torch keeps, which is several times as fast as .cpu()."""
+    return tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
 
 
 def pointer(tensor: Tensor | None) -> int:

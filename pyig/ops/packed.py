@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, defers_errors, doubles, matrix, pointer, result_dtype
+from pyig.ops.backend import backend_for, defers_errors, doubles, kernels_for, matrix, pointer, result_dtype
 from pyig.ops.stats import Maximum, Prior, Stats, checked, describe, empty_maximum, empty_stats
 
 
@@ -32,7 +32,7 @@ class Packed:
         checks.check_shape("log_weight", log_weight, (self.K,), mean.device)
         self.rectified, self.device = bool(rectified), mean.device
         self._parameters = doubles(log_weight), doubles(mean), doubles(std)
-        self._kernels = backend_for(self.device).kernels
+        self._kernels = kernels_for(self.device)
         self._mixture = self._kernels.Mixture((*map(pointer, self._parameters), self.K, self.D, self.rectified))
 
     def log_prob(self, x: Tensor, dtype: torch.dtype = torch.float64, margin: float = math.inf) -> Tensor:

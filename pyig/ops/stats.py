@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, doubles, host_backend, pointer
+from pyig.ops.backend import backend_for, doubles, host_backend, on_host, pointer
 from pyig.ops.library import register
 
 
@@ -120,7 +120,7 @@ def join_clusters(
     This uses `stats` up.
     """
     device = stats.count.device
-    count, moments = stats.count.cpu(), stats.moments.cpu()
+    count, moments = stats.count.cpu(), on_host(stats.moments)
     usual, neighbours, kept = usual.cpu(), neighbours.cpu(), torch.empty_like(count, dtype=torch.bool)
     kernels, context = host_backend()
     clusters = describe(count, moments), rectified, pointer(usual), least_variance

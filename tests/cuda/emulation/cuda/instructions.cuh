@@ -19,6 +19,8 @@ inline uint32_t to_halves(float first, float second) { return to_half(first) | t
 inline Pack<float, 2> from_halves(uint32_t bits) { return {Half{uint16_t(bits)}, Half{uint16_t(bits >> 16)}}; }
 
 inline void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  // Memory that was never written. Whole groups are so where there are few components, and would take most of the time.
+  if (b0 == ~0u && b1 == ~0u) return void(memset(sum, 0xff, sizeof sum));
   const emulation::Operands operands{sum, a, {b0, b1}};
   emulation::meet(emulation::Meeting::product, kAllLanes, uintptr_t(&operands));
 }
