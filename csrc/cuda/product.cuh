@@ -101,7 +101,7 @@ struct Product {
   }
 #else
   PYIG_DEVICE void open(bool = true) {}
-  static PYIG_DEVICE void close() {}
+  static PYIG_DEVICE void close() { __syncwarp(); }  // or the compiler loads so far ahead that it spills
   template <int Later>
   PYIG_DEVICE void await() {}
 
