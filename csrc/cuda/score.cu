@@ -32,7 +32,7 @@ constexpr int kSharedBytes = sizeof(Tile) + kHeldStages * sizeof(Stage<Sheets, R
 struct Costs {
   Product sets[2];
 
-  // Calls f(costs, place in the sheet, its index in a row) for each four that lie side by side there.
+  // Calls f(cost, its cell of the sheet, its column among the lane's four) through one group.
   template <class F>
   PYIG_DEVICE void each(Sheet<float>::Rows& rows, int group, F f) {
     PYIG_UNROLL
@@ -102,8 +102,7 @@ PYIG_DEVICE void add_stage(Costs (&costs)[Sheets], int set, const Features<Recti
   if constexpr (Sheets > 1) stage[1].template await<0>(), costs[1].sets[set].add(stage[1]);
 }
 
-// Where a block stands in its work. It takes a tile of rows through the sheets from `begin` to `end`, a panel at a
-// time.
+// Where a block stands in its work. It takes each tile of rows from sheet `begin` to `end`, a panel at a time.
 template <int Sheets>
 struct Cursor {
   int begin, end, step;

@@ -44,7 +44,7 @@ class Average:
 
 
 def expect(chain: Chain, batches: Iterable[Batch], rows: Rows, ranks: Ranks, checked: bool = False) -> Evidence:
-    """The E-step over every rank's batches. If they have been `checked` by a pass before, it does not wait for a GPU."""
+    """The E-step over every rank's batches. If an earlier pass has `checked` them, it does not wait for a GPU."""
     with ranks.failing_together(), rows.explained(chain.rectified):
         evidence = reduce(add, (chain.expect(*batch) for batch in batches))
         if not (checked or math.isfinite(evidence.log_likelihood)):  # how a GPU reports a bad value

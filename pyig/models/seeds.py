@@ -89,7 +89,8 @@ def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
     def scores(rows: np.ndarray) -> Tensor:
         return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).abs_()
 
-    if len(x) > (min(2 * K, 2048) if x.is_cpu else 8192):
+    spares_waits = not x.is_cpu and len(x) <= 8192 and x.numel() <= 2**22
+    if len(x) > min(2 * K, 2048) and not spares_waits:
         return lambda rows: on_host(scores(rows)).numpy()
     table = scores(np.arange(len(x)))
     return lambda rows: on_host(rows_of(table, rows)).numpy().T

@@ -128,8 +128,10 @@ def matrix(tensor: Tensor) -> tuple[int, ...]:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """From a GPU, into the pinned memory that torch keeps, which is several times as fast as .cpu()."""
-    return tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+    """From a GPU into pinned memory, which is faster than .cpu(), unless that is too much for torch to keep."""
+    if tensor.is_cpu:
+        return tensor
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.nbytes <= 2**26).copy_(tensor)
 
 
 def pointer(tensor: Tensor | None) -> int:
