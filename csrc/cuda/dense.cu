@@ -4,11 +4,11 @@
 namespace pyig {
 namespace {
 
-constexpr int kStepRows = 32, kLongestRun = 2048, kBlockUnits = 64;
+constexpr int kStepRows = 32, kLongestRun = 1024, kBlockUnits = 64;
 
-// A sum is good to about 3e-7 of its terms, and to 2e-6 if all its rows are the same. The terms are 4 γ² times too
-// large when the mean is γ deviations from the centre. Denormal halves matter once a deviation is this small in t.
-constexpr double kFarthest = 8, kNarrowest = 1e-3;
+// Where all rows are the same, the longest run's roundings lose 1.6e-6 γ² of the gradient's terms, for a mean that lies
+// γ deviations from the centre. Denormal halves matter once a deviation is this small in t.
+constexpr double kFarthest = 7, kNarrowest = 1e-3;
 
 // The weights of some rows under one sheet. Of each 16 rows, entry 4 t + i is row t + 4 i.
 struct Shares {

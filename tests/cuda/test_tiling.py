@@ -62,6 +62,17 @@ def test_a_large_gradient(backend, rectified, apart):
         assert check.gradient_error(x, mean, std, rectified, grad) <= 1
 
 
+@pytest.mark.parametrize("gamma", [6.95, 7.95])
+def test_a_large_gradient_of_equal_rows_far_from_the_centre(backend, rectified, gamma):
+    """Their roundings all fall one way, in sums that cancel."""
+    generator, N = torch.Generator().manual_seed(1), enough(backend, 16384)
+    std = (0.2 + torch.rand(1, 16, generator=generator, dtype=torch.float64)).repeat(8, 1)
+    mean = gamma * std * (1 - 1e-3 * torch.rand(8, 16, generator=generator))
+    mean[4:] *= -1
+    x, grad = mean[:1].float().repeat(N, 1), torch.rand(1, 8, generator=generator).repeat(N, 1)
+    assert check.gradient_error(x.to(backend), mean.to(backend), std.to(backend), rectified, grad.to(backend)) <= 1
+
+
 def test_a_large_gradient_with_an_outlier(backend, rectified):
     x, _, mean, std = draw(backend, enough(backend, 2500), 24, 20, rectified, 0.3)
     x[-1, -1] = 1e6
