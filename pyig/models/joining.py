@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig import ops
+from pyig.models.seeds import BAND, squared_distances
 from pyig.ops.stats import join_clusters
 
 _SHRINK = 1.45  # a round leaves about this many times fewer clusters
@@ -56,14 +57,10 @@ def _neighbours(stats: ops.Stats, seeds: Tensor) -> Tensor:
     if (n := len(seeds)) <= _FEW:
         return torch.from_numpy(np.arange(n * n).reshape(n, n) % n)
     lightness, found = 1 / (stats.count + 1e-9), []
-    mean = centres_of(stats, seeds)
-    centred = mean - mean[0]
-    lengths = centred.square().sum(1)
-    for first in range(0, len(mean), 1024):
-        some = slice(first, first + 1024)
-        squares = torch.addmm(lengths, centred[some], centred.T, alpha=-2).add_(lengths[some, None])
+    for band, squares in enumerate(squared_distances(centres_of(stats, seeds))):
+        first = band * BAND
         squares.diagonal(first).fill_(math.inf)
         nearest = squares.topk(_NEIGHBOURS, largest=False).indices
-        ward = squares.div_(lightness[some, None] + lightness)
+        ward = squares.div_(lightness[first : first + BAND, None] + lightness)
         found.append(torch.cat([nearest, ward.topk(_NEIGHBOURS, largest=False).indices], 1))
     return torch.cat(found)

@@ -1,7 +1,7 @@
 """The rows that the first clusters form around. Distances are found where the rows are, and choices on the host."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -12,7 +12,9 @@ from pyig import ops
 from pyig.ops.backend import on_host
 from pyig.ops.checks import MOST_COMPONENTS
 
+BAND = 1024
 _ROWS_A_SEED = 8
+_PACKING_ROWS = 128  # so many are scored in the time that it takes to lay a sphere out
 _FEW_VALUES = 2**16
 _LITTLE_WORK = 2**18  # values times seeds, below which a kernel's call costs more than it saves
 
@@ -87,13 +89,20 @@ def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
     radius = spread(x) / 32  # scores are good to a thousandth of a nat, so a small radius tells near rows apart
 
     def scores(rows: np.ndarray) -> Tensor:
-        return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).abs_()
+        return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32)
 
-    spares_waits = not x.is_cpu and len(x) <= 8192 and x.numel() <= 2**22
-    if len(x) > min(2 * K, 2048) and not spares_waits:
-        return lambda rows: on_host(scores(rows)).numpy()
-    table = scores(np.arange(len(x)))
+    if len(x) > (min(2 * K + _PACKING_ROWS, 2048) if x.is_cpu else 4096):
+        return lambda rows: on_host(scores(rows).abs_()).numpy()
+    table = torch.cat([squares.div_(radius**2).float() for squares in squared_distances(x)]).clamp_min_(0)
     return lambda rows: on_host(rows_of(table, rows)).numpy().T
+
+
+def squared_distances(x: Tensor) -> Iterator[Tensor]:
+    """Between all rows, in float64, for `BAND` of them at a time."""
+    centred = x.to(torch.float64, copy=True).sub_(x[0].double())
+    lengths = torch.linalg.vector_norm(centred, dim=1).square_()
+    for some, own in zip(centred.split(BAND), lengths.split(BAND), strict=True):
+        yield torch.addmm(lengths, some, centred.T, alpha=-2).add_(own[:, None])
 
 
 def rows_of(x: Tensor, rows: np.ndarray) -> Tensor:
