@@ -27,7 +27,7 @@ struct Parts {
 
 // How many parts to cut n items into, when each costs about `cycles`. A part under 10 µs is not worth a thread.
 inline Parts count_parts(const Context& context, int64_t n, double cycles) {
-  return {int(std::max(1.0, std::min({double(context.threads), double(n), n * cycles / 40'000}))), n * cycles < 3e6};
+  return {int(std::max(1.0, std::min({double(context.threads), double(n), n * cycles / 40'000}))), n * cycles < 1e7};
 }
 
 template <class F>
