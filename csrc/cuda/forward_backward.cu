@@ -5,12 +5,6 @@
 namespace pyig {
 namespace {
 
-// Sums of pair posteriors, before the transitions' factor. Each block has a copy to itself if the scratch allows.
-struct Outer {
-  double* sums;  // (copies, pairs)
-  int copies;
-};
-
 // A block takes a tile of rows through all layers and back, so that only emissions and posteriors touch device
 // memory.
 template <class T, bool Shared>
@@ -50,8 +44,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     if (!plain) tile.weigh(steps.states, weight);
     __syncthreads();  // every row is weighed
-    for (int l = 1; l < steps.L; l++)
-      tile.add_pairs(steps.at[l], outer.sums + blockIdx.x % outer.copies * steps.pairs + steps.at[l].first_pair);
+    for (int l = 1; l < steps.L; l++) tile.add_pairs(steps.at[l], outer.own(steps, steps.at[l]));
     __syncthreads();  // the tile is free
   }
 }
@@ -60,8 +53,7 @@ template <class T>
 Outer launch_smooth(Launcher& launch, const Steps& steps, const double* row_weight, double* log_likelihood,
                     bool* flagged) {
   const auto lodging = Tile<T>::lodge(launch, steps, Tile<T>::lines(steps), 2 * kWarps);
-  const int copies = int(std::min(lodging.grid.blocks, launch.budget((steps.pairs + 1) * sizeof(double))));
-  const Outer outer{launch.zeros<double>(copies * steps.pairs), copies};
+  const Outer outer(launch, steps, lodging.grid.blocks);
   launch(lodging.spill ? smooth<T, false> : smooth<T, true>, lodging.grid, steps, row_weight, lodging, log_likelihood,
          flagged, outer);
   return outer;
@@ -162,7 +154,9 @@ bool forward_backward(const Context& context, const Chain& chain, const double* 
   const Steps steps = make_steps(launch, chain, narrow, posteriors, pair_counts);
   bool* flagged = launch.scratch<bool>(steps.N);
   const Outer outer =
-      (narrow ? launch_smooth<float> : launch_smooth<double>)(launch, steps, row_weight, log_likelihood, flagged);
+      narrow && is_compact(launch, chain, steps)
+          ? smooth_compact(launch, steps, log_likelihood, flagged)
+          : (narrow ? launch_smooth<float> : launch_smooth<double>)(launch, steps, row_weight, log_likelihood, flagged);
 
   const int64_t doubles = kWarps * 2 * steps.states;  // for a block
   const int64_t blocks = std::min(

@@ -38,6 +38,22 @@ PYIG_DEVICE void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t 
 #endif
 }
 
+// The same with a (16 × 8) and b (8 × 8) in TF32, which is a float32 cut to 11 bits. Turing has none. Lane 4 g + t
+// holds:
+//   of a, column t of rows g and g + 8, and then column t + 4;
+//   of b, rows t and t + 4 of column g.
+PYIG_DEVICE void multiply_add(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+  const auto bits = [](float value) { return __float_as_uint(value); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b[0])), "r"(bits(b[1])));
+#else
+  __trap();
+#endif
+}
+
 // The b of two multiply_add, from 32 × 4 words in shared memory. Lane i gets word i of each quarter.
 PYIG_DEVICE uint4 load_factors(const Pack<uint32_t, 4>* line) {
   uint4 b;
@@ -58,6 +74,15 @@ PYIG_DEVICE void fetch(T* to, const T* from, int at = 0) {
 #else
   __pipeline_memcpy_async(to + at, from + at, sizeof(T));
 #endif
+}
+
+// Two neighbours, which should not push anything out of the caches.
+PYIG_DEVICE void read_once(const float* from, float& first, float& second) {
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.f32 {%0, %1}, [%2];" : "=f"(first), "=f"(second) : "l"(from));
+}
+
+PYIG_DEVICE void write_once(float* to, float first, float second) {
+  __stcs(reinterpret_cast<float2*>(to), {first, second});
 }
 
 PYIG_DEVICE void bring_into_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

@@ -1,9 +1,7 @@
-// Forward-backward for one tile of rows, on scaled probabilities, where a step is a small matrix product.
-//
-// Nothing may underflow unseen, so transitions and emissions are raised to kFloor, and each alpha and beta has it
-// added. The result can then only be too large, by about kFloor times the largest backward factor.
+// Forward-backward for one tile of rows of any chain, where a step is a small matrix product.
 #pragma once
 
+#include "cuda/smoothing.cuh"
 #include "cuda/strips.cuh"
 
 namespace pyig {
@@ -13,8 +11,6 @@ struct Tile : Strips<T> {
   using Strips<T>::R, Strips<T>::kRows, Strips<T>::kRowStep, Strips<T>::first_strip, Strips<T>::strip_step;
   using Cell = typename Strips<T>::Cell;
   using Line = typename Strips<T>::Line;
-  // A smaller posterior is given as zero: the floor alone may have put it there, and it would cost the sums a pair.
-  static constexpr T kLeast = sizeof(T) == 4 ? T(1e-9) : kFloor<T> * kCeiling<T>;
 
   Line *alpha, *ahead;  // (states). `ahead` is the log-emission, then emission / total, then that times beta.
   Line* inverse_total;  // (L)
@@ -60,7 +56,6 @@ struct Tile : Strips<T> {
     }
   }
 
-  // Adds the layer's term to each row's log-likelihood, which is NaN after a bad value.
   PYIG_DEVICE void forward(const Step& s, int l, double (&log_likelihood)[R]) const {
     Line *here = alpha + s.first_state, *emission = ahead + s.first_state;
     const T* transitions = static_cast<const T*>(s.forward);
@@ -68,7 +63,7 @@ struct Tile : Strips<T> {
     Cell top = all(kLowest<T>), total = all(0);
     for (int strip = first_strip(); strip < width; strip += strip_step())
       for (int k = strip; k < strip + kStrip; k++)
-        top = each([](T a, T b) { return larger(a, b == b ? b : T(kInfinity)); }, top, emission[k][lane()]);
+        top = each([](T a, T b) { return top_with(a, b); }, top, emission[k][lane()]);
     top = across_strips(top, Max{});
 
     for (int strip = first_strip(); strip < width; strip += strip_step()) {
@@ -78,11 +73,8 @@ struct Tile : Strips<T> {
       if (l) multiply(here - s.from_width, s.from, transitions + strip, width, sum);
       PYIG_UNROLL
       for (int i = 0; i < kStrip; i++) {
-        const auto scale = [](T e, T most) {
-          return e == T(-kInfinity) ? T(0) : larger(std::exp(e - most), kFloor<T>);
-        };
-        const Cell scaled = each(scale, emission[strip + i][lane()], top);
-        const Cell joint = each([](T e, T before) { return e > 0 ? e * before + kFloor<T> : T(0); }, scaled, sum[i]);
+        const Cell scaled = each([](T e, T most) { return emission_of(e, most); }, emission[strip + i][lane()], top);
+        const Cell joint = each([](T e, T reached) { return joint_of(e, reached); }, scaled, sum[i]);
         emission[strip + i][lane()] = scaled, here[strip + i][lane()] = joint, total = each(Add{}, total, joint);
       }
     }
@@ -97,8 +89,7 @@ struct Tile : Strips<T> {
     if (warp()) return;
     inverse_total[l][lane()] = inverse;
     PYIG_UNROLL
-    for (int r = 0; r < R; r++)
-      log_likelihood[r] += top.at[r] < T(kInfinity) ? s.top + top.at[r] + std::log(total.at[r]) : not_a_number();
+    for (int r = 0; r < R; r++) log_likelihood[r] += log_term(s, top.at[r], total.at[r]);
   }
 
   // Writes the layer's posteriors, and clears `trusted` for a row with a backward factor that is too large.
@@ -119,10 +110,10 @@ struct Tile : Strips<T> {
       PYIG_UNROLL
       for (int i = 0; i < kStrip; i++) {
         const int64_t k = s.first_state + strip + i;
-        trusted = each([](T so_far, T b, T scale) { return b * scale <= kCeiling<T> ? so_far : T(0); }, trusted,
-                       beta[i], inverse);
+        trusted = each([](T so_far, T b, T scale) { return is_trusted(b, scale) ? so_far : T(0); }, trusted, beta[i],
+                       inverse);
         ahead[k][lane()] = each(Times{}, ahead[k][lane()], beta[i]);
-        out[i][lane()] = each([](T a, T b) { return a * b > kLeast ? a * b : T(0); }, alpha[k][lane()], beta[i]);
+        out[i][lane()] = each([](T a, T b) { return posterior_of(a, b); }, alpha[k][lane()], beta[i]);
       }
       __syncwarp();
       const int i = lane() % kStrip, rows = strip + i < s.K ? int(smaller<int64_t>(steps.N - first_row, kRows)) : 0;

@@ -149,7 +149,7 @@ def test_a_light_row_far_from_the_rest_does_not_spoil_the_scatter(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("K", [[24, 40, 9], [150, 3, 260]], ids=["shared", "global"])
+@pytest.mark.parametrize("K", [[24, 40, 9], [9, 66, 5], [150, 3, 260]], ids=["compact", "shared", "global"])
 def test_a_block_takes_several_tiles_of_chains(backend, K, dtype):
     emissions, initial, transitions = check.draw_chain(1100 if max(K) < 100 else 300, K, backend)
     transitions[0][0] = -math.inf
@@ -157,6 +157,14 @@ def test_a_block_takes_several_tiles_of_chains(backend, K, dtype):
     chain = [e.to(dtype) for e in emissions], initial, transitions
     assert check.forward_backward_error(*chain) <= 1
     assert check.viterbi_error(*chain) <= 1
+
+
+@pytest.mark.parametrize("widest", [8, 13, 24, 31, 34, 48, 55, 64])
+def test_chains_of_every_compact_width(backend, widest):
+    """Emissions are read in twos only where those are aligned."""
+    emissions, *rest = check.draw_chain(75, [widest, widest - 1, widest], backend)
+    emissions[2] = torch.nn.functional.pad(emissions[2], (1, 1))[:, 1:-1]
+    assert check.forward_backward_error(emissions, *rest) <= 1
 
 
 def test_offsets_beyond_32_bits(backend):

@@ -65,12 +65,12 @@ def test_the_best_state_may_be_unreachable(backend):
 
 def test_an_impossible_row_harms_no_other(backend):
     emissions, initial, transitions = check.draw_chain(9, [4, 5, 3], backend)
-    others = ops.forward_backward([e[1:] for e in emissions], initial, transitions)
-    emissions[1][0] = -math.inf
+    others = ops.forward_backward([e[:-1] for e in emissions], initial, transitions)
+    emissions[1][-1] = -math.inf
     got = ops.forward_backward(emissions, initial, transitions)
-    assert got.log_likelihood[0] == ops.viterbi(emissions, initial, transitions).log_joint[0] == -math.inf
-    assert not any(posterior[0].any() for posterior in got.posteriors)
-    torch.testing.assert_close([p[1:] for p in got.posteriors], others.posteriors)
+    assert got.log_likelihood[-1] == ops.viterbi(emissions, initial, transitions).log_joint[-1] == -math.inf
+    assert not any(posterior[-1].any() for posterior in got.posteriors)
+    torch.testing.assert_close([p[:-1] for p in got.posteriors], others.posteriors)
     torch.testing.assert_close(got.pair_counts, others.pair_counts)
 
 

@@ -32,7 +32,9 @@ using cudaError_t = const char*;  // its own description
 constexpr cudaError_t cudaSuccess = nullptr;
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  int ptxVersion = 90;
+};
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
@@ -48,6 +50,7 @@ struct Operands {
   float* sum;
   const uint32_t* a;
   uint32_t b[2];
+  bool tf32 = false;
 };
 void multiply(const uint64_t* brought);
 

@@ -13,7 +13,11 @@ void multiply(const uint64_t* brought) {
   float a[16][16], b[8][16];
   for (int lane = 0; lane < kWarp; lane++)
     for (int i = 0; i < 8; i++) {
-      const auto half = [&](const uint32_t* pairs) { return pyig::Half{uint16_t(pairs[i / 2] >> i % 2 * 16)}; };
+      // A TF32 takes the place of two halves, of which one is zero.
+      const auto half = [&](const uint32_t* pairs) -> float {
+        if (operands(lane).tf32) return i % 2 ? 0 : pyig::bits_as<float>(pairs[i / 2] & 0xffffe000);
+        return pyig::Half{uint16_t(pairs[i / 2] >> i % 2 * 16)};
+      };
       a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = half(operands(lane).a);
       if (i < 4) b[lane / 4][lane % 4 * 2 + i % 2 + i / 2 * 8] = half(operands(lane).b);
     }
@@ -24,7 +28,7 @@ void multiply(const uint64_t* brought) {
       terms[j] = a[i / 16 + i / 2 % 2 * 8][j] * b[i / 4 % 4 * 2 + i % 2][j];
       top = std::max(top, pyig::bits_as<uint32_t>(terms[j]) & 0x7f800000);
     }
-    if (top == 0 || top == 0x7f800000) {
+    if (top < 26 << 23 || top == 0x7f800000) {  // the steps would not fit float32
       sum = std::accumulate(terms, terms + 16, sum);
       continue;
     }

@@ -25,6 +25,12 @@ inline void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, u
   emulation::meet(emulation::Meeting::product, kAllLanes, uintptr_t(&operands));
 }
 
+inline void multiply_add(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
+  const auto bits = bits_as<Pack<uint32_t, 4>>(Pack<float, 4>{a[0], a[1], a[2], a[3]});
+  const emulation::Operands operands{sum, bits.at, {bits_as<uint32_t>(b[0]), bits_as<uint32_t>(b[1])}, true};
+  emulation::meet(emulation::Meeting::product, kAllLanes, uintptr_t(&operands));
+}
+
 inline uint4 load_factors(const Pack<uint32_t, 4>* line) {
   const auto* words = reinterpret_cast<const uint32_t*>(line) + lane();
   return {words[0], words[kWarp], words[2 * kWarp], words[3 * kWarp]};
@@ -33,6 +39,15 @@ inline uint4 load_factors(const Pack<uint32_t, 4>* line) {
 template <class T>
 void fetch(T* to, const T* from, int at = 0) {
   __pipeline_memcpy_async(to + at, from + at, sizeof(T));
+}
+
+inline void read_once(const float* from, float& first, float& second) {
+  const auto both = *reinterpret_cast<const Pack<float, 2>*>(from);
+  first = both.at[0], second = both.at[1];
+}
+
+inline void write_once(float* to, float first, float second) {
+  *reinterpret_cast<Pack<float, 2>*>(to) = {first, second};
 }
 
 inline void bring_into_l2(const void* line) { *static_cast<const volatile char*>(line); }
