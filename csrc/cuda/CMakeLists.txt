@@ -1,6 +1,7 @@
 # The environment variable PYIG_CUDA is `off`, or the architectures to build (such as `90` or `80,90`).
 # Without it, every generation that nvcc supports is built, if there is an nvcc.
-set(sources chunks compact cooccurrence dense device forward_backward gather gradient maximize score stats steps tables viterbi)
+set(sources chunks compact cooccurrence dense device forward_backward gather gradient maximize pieces score
+    stats steps tables viterbi)
 list(TRANSFORM sources REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/\\0.cu")
 
 option(PYIG_EMULATED "Also build the CUDA sources for the CPU, for tests" OFF)

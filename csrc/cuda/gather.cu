@@ -1,4 +1,5 @@
 #include <bit>
+#include <numeric>
 
 #include "cuda/gather.cuh"
 #include "cuda/instructions.cuh"
@@ -7,7 +8,8 @@
 namespace pyig {
 namespace {
 
-constexpr int kGatherWarps = 4, kMostParts = 2048, kMergeWarps = 16;
+constexpr int kGatherWarps = 4, kMergeWarps = 16;
+constexpr int kWantedWarps = 64;  // for each multiprocessor, which they fill four times
 constexpr int kQueued = 16 * kWarp;
 constexpr int kAhead = 2;  // batches of rows
 
@@ -39,10 +41,11 @@ struct alignas(16) Queue {
   }
 };
 
-// The marked rows of one component, in one part.
+// The marked rows of one piece.
 class Finder {
  public:
-  PYIG_DEVICE Finder(const uint64_t* marks, int begin, int end) : marks_(marks), at_(begin - kWarp), end_(end) {
+  PYIG_DEVICE Finder(const uint64_t* marks, uint64_t bits, int begin, int end)
+      : marks_(marks), bits_(bits), at_(begin - kWarp), end_(end) {
     look_ahead();
   }
 
@@ -58,31 +61,32 @@ class Finder {
       queued += __popc(found);
       if (found) continue;
       if (at_ + kWarp >= end_) break;
-      at_ += kWarp, word_ = next_, look_ahead();
+      at_ += kWarp, word_ = next_ & bits_, look_ahead();
     }
     return queued;
   }
 
  private:
   const uint64_t* marks_;
+  uint64_t bits_;
   int at_, end_;
   uint64_t word_ = 0, next_;
 
   PYIG_DEVICE void look_ahead() { next_ = at_ + kWarp + lane() < end_ ? marks_[at_ + kWarp + lane()] : 0; }
 };
 
-// One component, one part of the rows and one slab of units.
+// One piece and one slab of units.
 template <class X, bool Rectified>
 struct Task {
   const Matrix& x;
-  const Parts& parts;
-  int k, component, unit;  // the lane's first unit
+  const Partials& partials;
+  int k, piece, unit;  // the lane's first unit
 
   PYIG_DEVICE int column() const { return unit < x.cols ? unit : 0; }  // units past the last are never stored
 
   // The team sends for its slab of eight rows. Each eight lanes span a line of float32.
   PYIG_DEVICE void expect(const int* rows, int first, int queued) const {
-    if (const int i = first + lane() % 8; i < queued && parts.team >= 8)
+    if (const int i = first + lane() % 8; i < queued && partials.team >= 8)
       bring_into_l2(row_of<X>(x, rows[i]) + column());
   }
 
@@ -92,60 +96,58 @@ struct Task {
     constexpr int kRows = sizeof(T) > sizeof(X) ? 2 : 32 / sizeof(T);  // the fallback must not set the register count
     const int D = int(x.cols);
     const auto centre = [&](int u) {
-      return parts.centres ? parts.centres + int64_t{k} * D + smaller(column() + u, D - 1) : nullptr;
+      return partials.centres ? partials.centres + int64_t{k} * D + smaller(column() + u, D - 1) : nullptr;
     };
     Running<T, Rectified> running;
     PYIG_UNROLL
     for (int u = 0; u < 4; u++)
-      if (parts.centres) running.set_centre(u, *centre(u));
+      if (partials.centres) running.set_centre(u, *centre(u));
     PYIG_ROLLED
-    for (int first = lane() / parts.team; first * kRows < queued; first += kWarp / parts.team) {
+    for (int first = lane() / partials.team; first * kRows < queued; first += kWarp / partials.team) {
       const auto some = reinterpret_cast<const Pack<int, kRows>*>(rows)[first];
       Pack<X, 4> values[kRows];
       PYIG_UNROLL
       for (int i = 0; i < kRows; i++)
         values[i] = *reinterpret_cast<const Pack<X, 4>*>(row_of<X>(x, some.at[i]) + column());
-      expect(rows, first * kRows + kAhead * kWarp / parts.team * kRows, queued);
+      expect(rows, first * kRows + kAhead * kWarp / partials.team * kRows, queued);
       const auto weight = reinterpret_cast<const Pack<T, kRows>*>(weights)[first];
-      running.add(values, weight.at, !parts.centres);
+      running.add(values, weight.at, !partials.centres);
     }
     if (__ballot_sync(kAllLanes, !running.good())) {
       if (sizeof(T) == 4) return false;
-      atomicOr(parts.fault, 1);
+      atomicOr(partials.fault, 1);
     }
     PYIG_ROLLED
     for (int u = 0; u < 4; u++) {
       Moments all = running.pop(centre(u));
-      for (int step = parts.team; step < kWarp; step *= 2) all = parts.join(all, from_lane_across(all, step));
-      const int64_t at = parts.place(component, unit + u);
-      if (lane() < parts.team && unit + u < D) parts.sums.set(at, started ? parts.join(parts.sums.get(at), all) : all);
+      for (int step = partials.team; step < kWarp; step *= 2) all = partials.join(all, from_lane_across(all, step));
+      const int64_t at = partials.place(piece, unit + u);
+      if (lane() < partials.team && unit + u < D)
+        partials.sums.set(at, started ? partials.join(partials.sums.get(at), all) : all);
     }
     return true;
   }
 };
 
-// A warp takes one task. Neighbouring warps have the same rows, so a row that counts for several components comes from
-// the cache.
+// A warp takes one task, and a block some slabs of one piece, so that its warps end together. Neighbouring pieces have
+// the same rows, so a row that counts for several components comes from the cache.
 template <class X, bool Rectified>
 __global__ void __launch_bounds__(kGatherWarps* kWarp, sizeof(X) == 4 ? 4 : 3)
-    gather(const Matrix x, const Matrix weights, const uint64_t* marks, int64_t pitch, bool started,
-           const Parts parts) {
-  const int K = int(weights.cols), slabs = parts.slabs(), index = blockIdx.x * kGatherWarps + warp();
-  const int k = index % K, slab = index / K % slabs, part = index / K / slabs;
-  if (part >= parts.count || !parts.wants(k)) return;
-  const Task<X, Rectified> task{x, parts, k, part * K + k, 4 * (slab * parts.team + lane() % parts.team)};
-  const int words = int(ceil_div(x.rows, kWordRows)), share = (words + parts.count - 1) / parts.count;
-  Finder finder(marks + k * pitch, part * share, smaller(part * share + share, words));
+    gather(const Matrix x, const Matrix weights, const Marks marks, const Pieces pieces, const Partials partials) {
+  const int index = int(grid_thread() / kWarp), slab = index % partials.slabs(), piece = index / partials.slabs();
+  if (piece >= pieces.first[pieces.parts * marks.K]) return;
+  const int cell = pieces.cell[piece], k = cell % marks.K, part = cell / marks.K;
+  const Task<X, Rectified> task{x, partials, k, piece, 4 * (slab * partials.team + lane() % partials.team)};
+  Finder finder(marks.words + k * marks.pitch, pieces.bits_of(piece, cell), pieces.first_word(marks, part),
+                pieces.first_word(marks, part + 1));
   Queue& queue = shared_memory<Queue>()[warp()];
+  bool started = false;
   for (int queued; (queued = finder.fill(queue)) || !started; started = true) {
     __syncwarp();
-    for (int batch = lane() / parts.team; batch < kAhead * kWarp / parts.team; batch += kWarp / parts.team)
+    for (int batch = lane() / partials.team; batch < kAhead * kWarp / partials.team; batch += kWarp / partials.team)
       task.expect(queue.rows, 8 * batch, queued);
-    if (started && lane() / 4 < parts.team / 4)
-      bring_into_l2(parts.sums.moments + (lane() % 4 * parts.sums.K + task.component) * parts.sums.D +
-                    slab * 4 * parts.team + lane() / 4 * 16);
     const double count = queue.weigh(weights, k, queued);
-    double& total = parts.sums.count[task.component];
+    double& total = partials.sums.count[piece];
     if (task.unit == 0 && lane() == 0) total = started ? total + count : count;
     __syncwarp();
     bool done = false;
@@ -157,19 +159,22 @@ __global__ void __launch_bounds__(kGatherWarps* kWarp, sizeof(X) == 4 ? 4 : 3)
 }
 
 // A block takes 32 units of the result, and its warps share out the parts.
-__global__ void __launch_bounds__(kMergeWarps* kWarp) merge_parts(const Parts parts, int used, const Stats out) {
+__global__ void __launch_bounds__(kMergeWarps* kWarp)
+    merge_pieces(const Partials partials, const int* first, int parts, bool started, const Stats out) {
   const int64_t i = int64_t{blockIdx.x} * kWarp + lane(), k = i / out.D, d = i % out.D;
-  Moments all = {};
-  double count = 0;
-  PYIG_UNROLL_BY(4)
-  for (int part = k < out.K && parts.wants(k) ? warp() : used; part < used; part += blockDim.x / kWarp) {
-    all = parts.join(all, parts.sums.get(parts.place(part * out.K + k, d)));
-    count += parts.sums.count[part * out.K + k];
+  const bool goes_on = started && !warp() && k < out.K;
+  Moments all = goes_on ? out.get(i) : Moments{};
+  double count = goes_on && d == 0 ? out.count[k] : 0;
+  for (int part = k < out.K ? warp() : parts; part < parts; part += blockDim.x / kWarp) {
+    const int end = first[part * out.K + k + 1];
+    PYIG_UNROLL_BY(2)
+    for (int piece = first[part * out.K + k]; piece < end; piece++)
+      all = partials.join(all, partials.sums.get(partials.place(piece, d))), count += partials.sums.count[piece];
   }
-  all = across_warps(all, [&](Moments a, Moments b) { return parts.join(a, b); }, shared_memory<Moments>());
+  all = across_warps(all, [&](Moments a, Moments b) { return partials.join(a, b); }, shared_memory<Moments>());
   count = across_warps(count, Add{}, shared_memory<double>());
   if (warp() || k >= out.K) return;
-  const double poison = *parts.fault ? not_a_number() : 0.0;
+  const double poison = *partials.fault ? not_a_number() : 0.0;
   out.set(i, {all.zeros + poison, all.positives + poison, all.mean + poison, all.scatter + poison});
   if (d == 0) out.count[k] = count + poison;
 }
@@ -201,40 +206,46 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (fault && !good) atomicOr(fault, 1);
 }
 
+int team_for(int64_t D) { return int(std::min<int64_t>(std::bit_ceil(uint64_t(ceil_div(D, 4))), kWarp)); }
+int64_t slabs_for(int64_t D) { return ceil_div(D, 4 * team_for(D)); }
+
 }  // namespace
 
-Gatherer::Gatherer(Launcher& launch, const Chunks& chunks, Stats out, bool rectified, const double* centres,
-                   const bool* only)
-    : launch_(launch), out_(out), rectified_(rectified) {
-  const int team = int(std::min<int64_t>(std::bit_ceil(uint64_t(ceil_div(out.D, 4))), kWarp));
-  const int64_t K = out.K, slabs = ceil_div(out.D, 4 * team), width = slabs * 4 * team;
-  // Enough warps to fill the device four times, since components differ in how many rows they have. If only
-  // some have any, more still.
-  const int64_t wanted = ceil_div((only ? 512 : 64) * launch.multiprocessors(), K * slabs);
-  const int count = int(std::min<int64_t>({wanted, ceil_div(chunks.size(), 4 * kWordRows), kMostParts}));
-  const Stats sums{launch.scratch<double>(count * K), launch.scratch<double>(4 * count * K * width), count * K, width};
-  parts_ = {sums, count, team, centres, only, launch.zeros<int>(1)};
+Gatherer::Gatherer(Launcher& launch, const Chunks& chunks, Stats out, bool rectified, const double* centres)
+    : launch_(launch),
+      out_(out),
+      rectified_(rectified),
+      pieces_(launch, chunks.size(), out.K, ceil_div(kWantedWarps * launch.multiprocessors(), slabs_for(out.D))) {
+  const int64_t most = pieces_.most(out.K), width = slabs_for(out.D) * 4 * team_for(out.D);
+  const Stats sums{launch.scratch<double>(most), launch.scratch<double>(4 * most * width), most, width};
+  partials_ = {sums, team_for(out.D), centres, launch.zeros<int>(1)};
 }
 
-void Gatherer::add_marked(const Matrix& chunk, const Matrix& weights, const uint64_t* marks, int64_t words) {
-  const int64_t tasks = parts_.sums.K * parts_.slabs();
+void Gatherer::add_marked(const Matrix& chunk, const Matrix& weights, const Marks& marks) {
+  const int slabs = partials_.slabs(), warps = std::gcd(slabs, kGatherWarps);
   const auto kernel = chunk.dtype == Dtype::f32 ? rectified_ ? gather<float, true> : gather<float, false>
                       : rectified_              ? gather<double, true>
                                                 : gather<double, false>;
-  launch_(kernel, {ceil_div(tasks, kGatherWarps), kGatherWarps * kWarp, kGatherWarps * sizeof(Queue)}, chunk, weights,
-          marks, words, std::exchange(started_, true), parts_);
+  pieces_.cut(launch_, marks);
+  launch_(kernel, {partials_.sums.K * slabs / warps, warps * kWarp, warps * int64_t{sizeof(Queue)}}, chunk, weights,
+          marks, pieces_, partials_);
+  merge(pieces_.parts);
 }
 
-void Gatherer::finish() const {
-  const int threads = kWarp * int(std::min<int64_t>(ceil_div(parts_.count, 4), kMergeWarps));
-  launch_(merge_parts, {ceil_div(out_.K * out_.D, kWarp), threads, threads * int64_t{sizeof(Moments)}}, parts_,
-          started_ ? parts_.count : 0, out_);
+void Gatherer::finish() {
+  if (!started_) merge(0);
+}
+
+void Gatherer::merge(int parts) {
+  const int threads = kWarp * int(std::min<int64_t>(ceil_div(pieces_.parts, 4), kMergeWarps));
+  launch_(merge_pieces, {ceil_div(out_.K * out_.D, kWarp), threads, threads * int64_t{sizeof(Moments)}}, partials_,
+          pieces_.first, parts, std::exchange(started_, true), out_);
 }
 
 void gather_all(Launcher& launch, const Matrix& x, const Matrix& weights, Stats out, bool rectified,
                 const double* centres, const bool* only) {
   const Chunks chunks(launch, x, ceil_div(out.K, 8));
-  Gatherer gatherer(launch, chunks, out, rectified, centres, only);
+  Gatherer gatherer(launch, chunks, out, rectified, centres);
   const int64_t words = chunks.size() / kWordRows;
   uint64_t* marks = launch.scratch<uint64_t>(out.K * words);
   for (int64_t first = 0; first < x.rows; first += chunks.size()) {
@@ -242,7 +253,7 @@ void gather_all(Launcher& launch, const Matrix& x, const Matrix& weights, Stats 
     // A gradient may have any sign, and a NaN in it is passed on, as torch's own ops do.
     launch(mark, {ceil_div(some.rows, kWarps * kWordRows)}, some, only, marks, words,
            centres ? nullptr : gatherer.fault());
-    gatherer.add_marked(chunks.from(first), some, marks, words);
+    gatherer.add_marked(chunks.from(first), some, {marks, words, int(some.rows), int(out.K), only});
   }
   gatherer.finish();
 }

@@ -3,24 +3,21 @@
 #pragma once
 
 #include "common/update.h"
-#include "cuda/chunks.cuh"
+#include "cuda/pieces.cuh"
 
 namespace pyig {
 
-// The rows are split into parts, each with sums of its own, so there are no atomics and every run gives the same bits.
-struct Parts {
-  Stats sums;  // of count × K components, with their units in whole slabs and in the order of `place`
-  int count;
+// Each piece has sums of its own, so there are no atomics and every run gives the same bits.
+struct Partials {
+  Stats sums;             // by piece, with their units in whole slabs and in the order of `place`
   int team;               // the lanes that share a row. They have 4 units each, which together are a slab.
   const double* centres;  // (K, D), or null
-  const bool* only;       // (K), or null
   int* fault;             // set once a bad value has been seen
 
   PYIG_INLINE int slabs() const { return int(sums.D) / (4 * team); }
-  PYIG_DEVICE bool wants(int64_t k) const { return !only || only[k]; }
-  PYIG_DEVICE int64_t place(int64_t component, int64_t d) const {
+  PYIG_DEVICE int64_t place(int64_t piece, int64_t d) const {
     const int own = int(d) & (4 * team - 1);
-    return component * sums.D + d - own + own % 4 * team + own / 4;
+    return piece * sums.D + d - own + own % 4 * team + own / 4;
   }
   PYIG_DEVICE Moments join(Moments a, Moments b) const {
     return centres ? Moments{a.zeros + b.zeros, a.positives + b.positives, a.mean + b.mean, a.scatter + b.scatter}
@@ -31,26 +28,27 @@ struct Parts {
 class Gatherer {
  public:
   // Without `centres` the result is Moments, and no weight may be negative. With them, its four fields are the Sums
-  // about those centres. With `only` (K), the components that it leaves out have no rows.
-  Gatherer(Launcher&, const Chunks&, Stats out, bool rectified, const double* centres = nullptr,
-           const bool* only = nullptr);
+  // about those centres.
+  Gatherer(Launcher&, const Chunks&, Stats out, bool rectified, const double* centres = nullptr);
 
-  // Bit i of marks[k * words + j] stands for row 64 j + i of component k.
-  void add_marked(const Matrix& chunk, const Matrix& weights, const uint64_t* marks, int64_t words);
+  void add_marked(const Matrix& chunk, const Matrix& weights, const Marks&);
 
-  // Writes the result, which is NaN throughout after a bad value.
-  void finish() const;
+  // Completes the result, which is NaN throughout after a bad value.
+  void finish();
 
-  int* fault() const { return parts_.fault; }
+  int* fault() const { return partials_.fault; }
 
  private:
   const Launcher& launch_;
   Stats out_;
   bool rectified_, started_ = false;
-  Parts parts_;
+  Pieces pieces_;
+  Partials partials_;
+
+  void merge(int parts);
 };
 
-// All of the above, for weights that are given.
+// All of the above, for weights that are given. With `only` (K), the components that it leaves out have no rows.
 void gather_all(Launcher&, const Matrix& x, const Matrix& weights, Stats out, bool rectified,
                 const double* centres = nullptr, const bool* only = nullptr);
 

@@ -99,7 +99,7 @@ bool mixture_stats(const Context& context, Mixture& mixture, Matrix x, const dou
     launch(weights.dtype == Dtype::f32 ? weigh<float> : weigh<double>, {blocks * spans, kThreads, kReductionBytes},
            scores, int(chunk.rows), int(K), int(spans), row_weight ? row_weight + first : nullptr,
            reinterpret_cast<uint32_t*>(marks), first > 0, totals, gatherer.fault());
-    gatherer.add_marked(chunk, weights, marks, words);
+    gatherer.add_marked(chunk, weights, {marks, words, int(chunk.rows), int(K), nullptr});
   }
   gatherer.finish();
   launch(add_up, {1, kThreads, kReductionBytes}, totals, x.rows ? blocks : 0, log_likelihood);

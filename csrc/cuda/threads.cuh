@@ -74,6 +74,16 @@ PYIG_DEVICE T across_lanes(T value, Op op) {
   return value;
 }
 
+// The sum over this lane and those before it.
+PYIG_DEVICE int up_to_lane(int value) {
+  PYIG_UNROLL
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int earlier = __shfl_sync(kAllLanes, value, (lane() + kWarp - step) % kWarp);
+    value += lane() >= step ? earlier : 0;
+  }
+  return value;
+}
+
 // Swaps lanes and bits: bit j of lane i becomes bit i of lane j.
 PYIG_DEVICE unsigned transposed(unsigned bits) {
   PYIG_UNROLL

@@ -41,6 +41,15 @@ def test_full_queues_whose_roundings_all_fall_one_way(backend, rectified):
     assert check.weighted_stats_error(x.to(backend), weights.to(backend), rectified) <= 1
 
 
+@pytest.mark.parametrize(("K", "D"), [(12, 5), (600, 5), (20, 260)])
+def test_components_that_hold_all_some_or_none_of_the_rows(backend, K, D):
+    """The heavy ones are cut into pieces, the first into as many as there can be."""
+    generator, N = torch.Generator().manual_seed(0), 17_000 if D < 100 else 3000
+    x, weights = torch.rand(N, D, generator=generator), torch.zeros(N, K)
+    weights[:, 0], weights[: N // 7, 1], weights[::11, K // 2], weights[-1, -1] = x[:, 0], 0.5, 2, 1
+    assert check.weighted_stats_error(x.to(backend), weights.to(backend), True) <= 1
+
+
 def test_several_chunks_that_are_copied(backend):
     """Rows that repeat one value take no memory until they are copied."""
     values = (torch.arange(enough(backend, 300), device=backend) % 7).half()[:, None]
