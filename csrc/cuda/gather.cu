@@ -8,7 +8,7 @@
 namespace pyig {
 namespace {
 
-constexpr int kGatherWarps = 4, kMergeWarps = 16;
+constexpr int kGatherWarps = 4, kMergeWarps = 16, kMergeBatch = 4;
 constexpr int kWantedWarps = 64;  // for each multiprocessor, which they fill four times
 constexpr int kQueued = 16 * kWarp;
 constexpr int kAhead = 2;  // batches of rows
@@ -158,20 +158,36 @@ __global__ void __launch_bounds__(kGatherWarps* kWarp, sizeof(X) == 4 ? 4 : 3)
   }
 }
 
-// A block takes 32 units of the result, and its warps share out the parts.
+// A block takes 32 units of the result, and its warps share out the parts. They read several at once.
 __global__ void __launch_bounds__(kMergeWarps* kWarp)
     merge_pieces(const Partials partials, const int* first, int parts, bool started, const Stats out) {
   const int64_t i = int64_t{blockIdx.x} * kWarp + lane(), k = i / out.D, d = i % out.D;
   const bool goes_on = started && !warp() && k < out.K;
   Moments all = goes_on ? out.get(i) : Moments{};
   double count = goes_on && d == 0 ? out.count[k] : 0;
-  for (int part = k < out.K ? warp() : parts; part < parts; part += blockDim.x / kWarp) {
-    const int end = first[part * out.K + k + 1];
-    PYIG_UNROLL_BY(2)
-    for (int piece = first[part * out.K + k]; piece < end; piece++)
-      all = partials.join(all, partials.sums.get(partials.place(piece, d))), count += partials.sums.count[piece];
+  const int step = blockDim.x / kWarp;
+  for (int part = k < out.K ? warp() : parts; part < parts; part += kMergeBatch * step) {
+    int piece[kMergeBatch], end[kMergeBatch];
+    PYIG_UNROLL
+    for (int j = 0; j < kMergeBatch; j++) {
+      const int* cell = first + int64_t{smaller(part + j * step, parts - 1)} * out.K + k;
+      piece[j] = cell[0], end[j] = part + j * step < parts ? cell[1] : 0;
+    }
+    for (bool more = true; std::exchange(more, false);) {
+      Moments some[kMergeBatch] = {};
+      double counts[kMergeBatch] = {};
+      PYIG_UNROLL
+      for (int j = 0; j < kMergeBatch; j++)
+        if (piece[j] < end[j]) {
+          some[j] = partials.sums.get(partials.place(piece[j], d)), counts[j] = partials.sums.count[piece[j]];
+          more |= ++piece[j] < end[j];
+        }
+      PYIG_UNROLL
+      for (int j = 0; j < kMergeBatch; j++) all = partials.join(all, some[j]), count += counts[j];
+    }
   }
-  all = across_warps(all, [&](Moments a, Moments b) { return partials.join(a, b); }, shared_memory<Moments>());
+  all = across_warps(
+      all, [&](Moments a, Moments b) { return warp() ? a : partials.join(a, b); }, shared_memory<Moments>());
   count = across_warps(count, Add{}, shared_memory<double>());
   if (warp() || k >= out.K) return;
   const double poison = *partials.fault ? not_a_number() : 0.0;
@@ -237,7 +253,7 @@ void Gatherer::finish() {
 }
 
 void Gatherer::merge(int parts) {
-  const int threads = kWarp * int(std::min<int64_t>(ceil_div(pieces_.parts, 4), kMergeWarps));
+  const int threads = kWarp * int(std::min<int64_t>(ceil_div(pieces_.parts, kMergeBatch), kMergeWarps));
   launch_(merge_pieces, {ceil_div(out_.K * out_.D, kWarp), threads, threads * int64_t{sizeof(Moments)}}, partials_,
           pieces_.first, parts, std::exchange(started_, true), out_);
 }

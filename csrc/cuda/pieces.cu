@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kCutWarps* kWarp) cut_cells(int cells, const P
 
 Pieces::Pieces(Launcher& launch, int64_t most_rows, int64_t K, int64_t wanted)
     : parts(int(std::min<int64_t>({ceil_div(wanted, K), ceil_div(most_rows, kFewestRows), kMostParts}))),
-      spare(int(std::min(wanted, ceil_div(most_rows * K, kFewestRows)))),
+      spare(int(std::min(wanted, parts * K))),
       first(launch.scratch<int>(parts * K + 1)),
       cell(launch.scratch<int>(most(K))) {}
 
