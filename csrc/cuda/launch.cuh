@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -48,7 +49,12 @@ class Launcher {
 
   template <class T>
   T* scratch(int64_t n) {
-    return static_cast<T*>(held_.emplace_back(context_.allocate(std::max<int64_t>(n, 1) * sizeof(T))).get());
+    const int64_t bytes = round_up(std::max<int64_t>(n, 1) * sizeof(T), kAlignment);
+    // That variable is set for the sanitizers, which see only the ends of whole allocations.
+    static const bool apart = std::getenv("PYTORCH_NO_CUDA_MEMORY_CACHING");
+    if (apart || bytes > kPoolBytes / 4) return static_cast<T*>(allocate(std::max<int64_t>(n, 1) * sizeof(T)));
+    if (bytes > pool_left_) pool_ = static_cast<char*>(allocate(pool_left_ = kPoolBytes));
+    return reinterpret_cast<T*>(pool_ + (pool_left_ -= bytes));
   }
 
   template <class T>
@@ -63,7 +69,10 @@ class Launcher {
   }
 
   // Hands over the scratch taken so far, for tables that outlive the op.
-  std::vector<std::shared_ptr<void>> release() { return std::move(held_); }
+  std::vector<std::shared_ptr<void>> release() {
+    pool_left_ = 0;
+    return std::move(held_);
+  }
 
   // A grid for a kernel that strides over n items, with a thread for each until the device is full several times.
   Grid over(int64_t n) const { return {std::min<int64_t>(ceil_div(n, kThreads), 32 * multiprocessors())}; }
@@ -82,9 +91,15 @@ class Launcher {
   }
 
  private:
+  // Each allocation is a call of Python, so small pieces share one.
+  static constexpr int64_t kPoolBytes = 1 << 20, kAlignment = 256;
   const Context& context_;
   int previous_ = 0;
   std::vector<std::shared_ptr<void>> held_;
+  char* pool_ = nullptr;
+  int64_t pool_left_ = 0;
+
+  void* allocate(int64_t bytes) { return held_.emplace_back(context_.allocate(bytes)).get(); }
 
   int attribute(cudaDeviceAttr name) const {
     int value = 0;

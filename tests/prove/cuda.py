@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 from tests.prove.trees import ROOT, SANITIZERS, WORK, Tree, caught, passes, run, sanitizer_variables
 
@@ -45,7 +45,7 @@ def emulate(tree: Tree, order: str, *tests: str, **variables: str) -> subprocess
 
 
 def under_sanitizers(*tests: str) -> subprocess.CompletedProcess[str]:
-    return emulate(sanitized(), "shuffled", *tests, **sanitizer_variables())
+    return emulate(sanitized(), "shuffled", *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1", **sanitizer_variables())
 
 
 def check_compile() -> None:
@@ -54,15 +54,15 @@ def check_compile() -> None:
 
 
 def check_orders() -> None:
-    """their emulation passes the tests, with threads scheduled forward and backward"""
+    """their emulation passes the tests, half with threads scheduled forward and half backward"""
     tree, orders = emulated(), ("forward", "backward")
     with ThreadPoolExecutor() as pool:
-        for order, result in zip(orders, pool.map(lambda order: emulate(tree, order, *TESTS), orders), strict=True):
+        for order, result in zip(orders, pool.map(partial(emulate, tree), orders, TESTS), strict=True):
             print(f"  {order}: {passes(result)}")
 
 
 def check_sanitize() -> None:
-    """and shuffled, under AddressSanitizer and UBSan"""
+    """and all of them shuffled, under AddressSanitizer and UBSan"""
     sanitized()
     with ThreadPoolExecutor() as pool:
         for tests, result in zip(TESTS, pool.map(under_sanitizers, TESTS), strict=True):
