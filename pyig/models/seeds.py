@@ -14,7 +14,8 @@ from pyig.ops.checks import MOST_COMPONENTS
 
 BAND = 1024
 _ROWS_A_SEED = 8
-_PACKING_ROWS = 128  # so many are scored in the time that it takes to lay a sphere out
+_FARTHEST = 1e30  # sums of distances must fit float32
+_LEAST_STEP = 1e-50  # of the largest, since the rows of a softmax may differ by less than any deviation
 _FEW_VALUES = 2**16
 _LITTLE_WORK = 2**18  # values times seeds, below which a kernel's call costs more than it saves
 
@@ -43,11 +44,11 @@ def spheres(centres: Tensor, radius: float) -> ops.Packed:
 
 
 def spread(x: Tensor) -> float:
-    """The typical deviation of a unit, in a few rows if those vary. It is 1 if nothing does."""
+    """The typical deviation of a unit, in a few rows if those vary. It is 1 if nothing does. Outliers do not count."""
     for some in (x[:: 1 + len(x) // (8 + _FEW_VALUES // x.shape[1])], x):
-        moved = some.to(torch.float64, copy=True).sub_(x[0].double())  # exactly 0 for a constant unit
-        if (variance := float(moved.sub_(moved.mean(0)).square_().mean())) > 0:
-            return variance**0.5
+        steps = torch.linalg.vector_norm(some.double().diff(dim=0), dim=1).cpu().numpy()
+        if len(steps := np.sort(steps[steps > 0])):
+            return float(max(steps[(len(steps) - 1) // 2], _LEAST_STEP * steps[-1])) / math.sqrt(2 * x.shape[1])
     return 1.0
 
 
@@ -89,20 +90,23 @@ def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
     radius = spread(x) / 32  # scores are good to a thousandth of a nat, so a small radius tells near rows apart
 
     def scores(rows: np.ndarray) -> Tensor:
-        return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32)
+        return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).abs_().clamp_max_(_FARTHEST)
 
-    if len(x) > (min(2 * K + _PACKING_ROWS, 2048) if x.is_cpu else 4096):
-        return lambda rows: on_host(scores(rows).abs_()).numpy()
-    table = torch.cat([squares.div_(radius**2).float() for squares in squared_distances(x)]).clamp_min_(0)
+    spares_waits = not x.is_cpu and len(x) <= 4096 and x.numel() <= 2**22
+    if len(x) > min(4 * K, 2048) and not spares_waits:
+        return lambda rows: on_host(scores(rows)).numpy()
+    table = torch.cat([squares.div_(radius**2).clamp_max_(_FARTHEST).float() for squares in squared_distances(x)])
     return lambda rows: on_host(rows_of(table, rows)).numpy().T
 
 
 def squared_distances(x: Tensor) -> Iterator[Tensor]:
-    """Between all rows, in float64, for `BAND` of them at a time."""
-    centred = x.to(torch.float64, copy=True).sub_(x[0].double())
+    """Between all rows, in float64, for `BAND` of them at a time. Those that are lost in rounding are 0."""
+    centred = x.to(torch.float64, copy=True)
+    centred -= centred[torch.linalg.vector_norm(centred, dim=1).median(0, keepdim=True).indices]  # not an outlier
     lengths = torch.linalg.vector_norm(centred, dim=1).square_()
-    for some, own in zip(centred.split(BAND), lengths.split(BAND), strict=True):
-        yield torch.addmm(lengths, some, centred.T, alpha=-2).add_(own[:, None])
+    for some, own in zip(centred.split(BAND), lengths[:, None].split(BAND), strict=True):
+        squares = torch.addmm(lengths, some, centred.T, alpha=-2).add_(own)
+        yield squares.masked_fill_(squares < 1e-12 * own, 0)
 
 
 def rows_of(x: Tensor, rows: np.ndarray) -> Tensor:

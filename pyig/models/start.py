@@ -82,7 +82,7 @@ def _find_centres(
 
 def _cluster_stats(x: Tensor, weight: Tensor | None, centres: Tensor, rectified: bool) -> ops.Stats:
     """The statistics of each centre's nearest rows."""
-    K, nearest = len(centres), seeds.spheres(centres, seeds.spread(centres) / 4).assign(x).index[:, None]
+    K, nearest = len(centres), seeds.spheres(centres, seeds.spread(x) / 4).assign(x).index[:, None]
     shares = torch.ones_like(nearest, dtype=result_dtype(x)) if weight is None else weight[:, None].to(result_dtype(x))
 
     def gather(x: Tensor, nearest: Tensor, shares: Tensor, K: int) -> ops.Stats:
@@ -109,10 +109,11 @@ def _choose_prior(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
     n = float(stats.count.sum())
     if not n > 0:  # how a GPU reports a bad value
         raise ValueError("The statistics of X are not finite.")
-    rate, within, size = (sums.sum(0).cpu().numpy() / n for sums in (positives, about_all, squares))
     # A unit that is constant, but for rounding, or that rarely fires says nothing of its scale.
     rounding = 1e-16 if dtype == torch.float32 or dtype.itemsize < 4 else 1e-30
-    known = (within > rounding * size) & (rate >= min(0.01, 30 / n))
+    about_all.masked_fill_(about_all < rounding * squares, 0)
+    rate, within, size = (sums.sum(0).cpu().numpy() / n for sums in (positives, about_all, squares))
+    known = (within > (2 / checks.LARGEST) ** 2) & (rate >= min(0.01, 30 / n))
     if known.any():
         layer = np.sort(within[known])[(known.sum() - 1) // 2]
     else:  # every row sits on its centre

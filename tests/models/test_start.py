@@ -23,6 +23,24 @@ def test_stray_rows_do_not_each_take_a_component():
     assert (GaussianMixture(24, random_state=0).fit(x).weights_ * len(x) < 5).sum() <= 3
 
 
+@pytest.mark.parametrize("Mixture", [GaussianMixture, RectifiedMixture])
+@pytest.mark.parametrize("filled", [slice(1), slice(1, 2), slice(None, None, 4)], ids=["first", "second", "many"])
+@pytest.mark.parametrize(("N", "D"), [(50, 512), (3000, 64), (3000, 4)])
+def test_rows_of_a_huge_fill_value_do_not_hide_the_clusters(Mixture, filled, N, D):
+    rng = np.random.default_rng(0)
+    labels = np.arange(N) % 5
+    x = (100 + 20 * rng.normal(size=(5, D))[labels] + rng.normal(size=(N, D))).astype(np.float32)
+    x[filled], labels[filled] = 9.97e36, 5
+    assert adjusted_rand_score(labels, Mixture(6, random_state=0).fit_predict(x)) == 1
+
+
+@pytest.mark.parametrize("N", [200, 30_000])
+def test_sorted_rows_of_a_sharp_softmax(N):
+    labels = np.arange(N) * 6 // N
+    x = torch.tensor(200 * np.eye(6)[labels] + np.random.default_rng(0).normal(size=(N, 6))).softmax(1)
+    assert adjusted_rand_score(labels, GaussianMixture(6, random_state=0).fit_predict(x)) == 1
+
+
 def test_clusters_that_differ_in_width_are_told_apart_better_than_by_k_means():
     ours, theirs = [], []
     for seed in range(8):
