@@ -9,7 +9,8 @@
 namespace pyig {
 namespace {
 
-constexpr int kMostStrips = 8, kTileWarps = 4, kWarpRows = 16, kTileRows = kTileWarps * kWarpRows, kResident = 3;
+constexpr int kMostStrips = 8, kTileWarps = 4, kWarpRows = 16, kTileRows = kTileWarps * kWarpRows;
+PYIG_INLINE constexpr int resident(int strips) { return strips < 6 ? 3 : 2; }  // blocks on a multiprocessor
 using Two = Pack<float, 2>;
 
 // Values as the sum of two TF32, which hold 21 bits.
@@ -221,7 +222,7 @@ struct Pass {
 
 // Each layer's emissions are on their way while the last one's are used, also from one tile to the next.
 template <int Strips>
-__global__ void __launch_bounds__(kTileWarps* kWarp, Strips < 6 ? kResident : 2)
+__global__ void __launch_bounds__(kTileWarps* kWarp, resident(Strips))
     smooth_tiles(const Steps steps, const Two* matrices, double* log_likelihood, bool* flagged, const Outer outer) {
   const Pass<Strips> pass{steps, matrices};
   const int64_t step = int64_t{gridDim.x} * kTileRows, own = warp() * kWarpRows + lane() / 4;
@@ -276,7 +277,7 @@ Outer smooth_compact(Launcher& launch, const Steps& steps, double* log_likelihoo
   const int64_t size = int64_t{steps.L - 1} * 2 * strips * strips * kWarp, bytes = shared_bytes(steps);
   Two* matrices = launch.scratch<Two>(size);
   launch(arrange, launch.over(size), steps, strips, matrices);
-  const int64_t each = std::min<int64_t>(launch.most_shared_bytes() / bytes, strips < 6 ? kResident : 2);
+  const int64_t each = std::min<int64_t>(launch.most_shared_bytes() / bytes, resident(strips));
   const int64_t blocks = std::min(ceil_div(steps.N, kTileRows), each * launch.multiprocessors());
   const Outer outer(launch, steps, blocks);
   launch(kKernels[strips - 1], {blocks, kTileWarps * kWarp, bytes}, steps, matrices, log_likelihood, flagged, outer);
