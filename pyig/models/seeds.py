@@ -102,7 +102,8 @@ def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
 def squared_distances(x: Tensor) -> Iterator[Tensor]:
     """Between all rows, in float64, for `BAND` of them at a time. Those that are lost in rounding are 0."""
     centred = x.to(torch.float64, copy=True)
-    centred -= centred[torch.linalg.vector_norm(centred, dim=1).median(0, keepdim=True).indices]  # not an outlier
+    by_size = torch.linalg.vector_norm(centred, dim=1).argsort(stable=True)  # deterministic mode refuses a GPU's median
+    centred -= centred[by_size[(len(x) - 1) // 2, None]]  # not an outlier
     lengths = torch.linalg.vector_norm(centred, dim=1).square_()
     for some, own in zip(centred.split(BAND), lengths[:, None].split(BAND), strict=True):
         squares = torch.addmm(lengths, some, centred.T, alpha=-2).add_(own)
