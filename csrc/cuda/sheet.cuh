@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/score.cuh"
+#include "cuda/soft_exp.cuh"
 
 namespace pyig {
 
@@ -42,9 +43,6 @@ struct Sheet {
     return all;
   }
 };
-
-PYIG_DEVICE float soft_exp(float x) { return quick_exp(x); }
-PYIG_DEVICE double soft_exp(double x) { return std::exp(x); }
 
 // Lanes run along the components here, as memory does.
 template <class T>

@@ -4,7 +4,7 @@
 // added. The result can then only be too large, by about kFloor times the largest backward factor.
 #pragma once
 
-#include "cuda/instructions.cuh"
+#include "cuda/soft_exp.cuh"
 #include "cuda/steps.cuh"
 
 namespace pyig {
@@ -24,16 +24,9 @@ struct Outer {
   }
 };
 
-// A row's largest log-emission so far, which is +inf after a bad one.
-template <class T>
-PYIG_DEVICE T top_with(T top, T log_emission) {
-  return larger(top, smaller(log_emission, T(kInfinity)));
-}
-
 template <class T>
 PYIG_DEVICE T emission_of(T log_emission, T top) {
-  const T scaled = sizeof(T) == 4 ? quick_exp(float(log_emission - top)) : std::exp(log_emission - top);
-  return log_emission == T(-kInfinity) ? T(0) : larger(scaled, kFloor<T>);
+  return log_emission == T(-kInfinity) ? T(0) : larger(soft_exp(log_emission - top), kFloor<T>);
 }
 
 template <class T>

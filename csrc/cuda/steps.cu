@@ -8,8 +8,7 @@ namespace {
 template <class T>
 __global__ void __launch_bounds__(kThreads) prepare_step(Step s, Step* out) {
   double top = kLowest<double>;
-  for (int64_t i = threadIdx.x; i < int64_t{s.from} * s.K; i += kThreads)
-    top = larger(top, s.log_transition[i] < kInfinity ? s.log_transition[i] : kInfinity);
+  for (int64_t i = threadIdx.x; i < int64_t{s.from} * s.K; i += kThreads) top = top_with(top, s.log_transition[i]);
   top = across_block(top, Max{});
   s.top = top < kInfinity ? top : not_a_number();
   if (threadIdx.x == 0) *out = s;

@@ -13,6 +13,12 @@ constexpr T kFloor = T(sizeof(T) == 4 ? 1e-30 : kTiny);
 template <class T>
 constexpr T kCeiling = T(sizeof(T) == 4 ? 1e15 : kTrusted);
 
+// The largest logarithm so far, which is +inf after a bad one.
+template <class T>
+PYIG_DEVICE T top_with(T top, T log) {
+  return larger(top, smaller(log, T(kInfinity)));
+}
+
 // The step into one layer. The first layer is entered from a single state, by the initial probabilities.
 struct Step {
   Matrix emissions, posteriors;
