@@ -19,8 +19,10 @@ _LEAST_STEP = 1e-50  # of the largest, since the rows of a softmax may differ by
 _FEW_VALUES = 2**16
 _LITTLE_WORK = 2**18  # values times seeds, below which a kernel's call costs more than it saves
 
+Ruler = Callable[[np.ndarray], np.ndarray]
 
-def choose_seeds(x: Tensor, weight: Tensor | None, K: int, rng: np.random.Generator) -> Tensor:
+
+def choose_seeds(x: Tensor, spread: float, weight: Tensor | None, K: int, rng: np.random.Generator) -> Tensor:
     """Up to 4 K rows, since K alone often leave two clusters under one seed.
 
     The first 2 K + 2 lie far apart, which finds rare clusters. Any others are drawn, and so fall where most rows are.
@@ -32,7 +34,8 @@ def choose_seeds(x: Tensor, weight: Tensor | None, K: int, rng: np.random.Genera
     if len(x) > most:
         some = rng.permutation(len(x))[:most]
         few = rows_of(x, some)
-    rows = some[_far_apart(few, chances[some], min(2 * K + 2, MOST_COMPONENTS), rng)]
+    apart = min(2 * K + 2, MOST_COMPONENTS)
+    rows = some[_far_apart(_ruler(few, spread, apart), chances[some], apart, rng)]
     more = min(4 * K, len(x) // _ROWS_A_SEED, MOST_COMPONENTS) - len(rows)
     return rows_of(x, np.concatenate([rows, _draw(chances, max(more, 0), rng)])).double()
 
@@ -57,14 +60,13 @@ def _draw(odds: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
     return edges[:-1].searchsorted(edges[-1] * rng.random(n))
 
 
-def _far_apart(x: Tensor, chances: np.ndarray, K: int, rng: np.random.Generator) -> list[int]:
+def _far_apart(distances_to: Ruler, chances: np.ndarray, K: int, rng: np.random.Generator) -> list[int]:
     """Greedy k-means++.
 
     Candidates are drawn and scored for several centres at once, which is many times faster than one pass over the
     rows for each. One that lies close to a better one is passed over, which keeps two centres out of one cluster.
     """
-    distances_to, weight = _ruler(x, K), (chances / chances.sum()).astype(np.float32)
-
+    weight = (chances / chances.sum()).astype(np.float32)
     rows = _draw(weight, 1, rng)
     chosen, nearest = rows.tolist(), distances_to(rows)
     while len(chosen) < K:
@@ -82,12 +84,12 @@ def _far_apart(x: Tensor, chances: np.ndarray, K: int, rng: np.random.Generator)
     return chosen
 
 
-def _ruler(x: Tensor, K: int) -> Callable[[np.ndarray], np.ndarray]:
+def _ruler(x: Tensor, spread: float, K: int) -> Ruler:
     """Gives the (N, n) squared distances to n of the rows, in some unit, in the way that is fastest for K seeds."""
     if x.numel() * min(K, 64) < _LITTLE_WORK:
         host = x.double().cpu().numpy()
         return lambda rows: cdist(host[rows], host, "sqeuclidean").T
-    radius = spread(x) / 32  # scores are good to a thousandth of a nat, so a small radius tells near rows apart
+    radius = spread / 32  # scores are good to a thousandth of a nat, so a small radius tells near rows apart
 
     def scores(rows: np.ndarray) -> Tensor:
         return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).abs_().clamp_max_(_FARTHEST)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 from sklearn import mixture
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, homogeneity_score
 
 from pyig import GaussianMixture, RectifiedMixture, check, reference
-from pyig.models import start
+from pyig.models.clusters import Sample
 
 
 def test_many_separate_clusters_are_all_found():
@@ -32,6 +32,29 @@ def test_rows_of_a_huge_fill_value_do_not_hide_the_clusters(Mixture, filled, N, 
     x = (100 + 20 * rng.normal(size=(5, D))[labels] + rng.normal(size=(N, D))).astype(np.float32)
     x[filled], labels[filled] = 9.97e36, 5
     assert adjusted_rand_score(labels, Mixture(6, random_state=0).fit_predict(x)) == 1
+
+
+@pytest.mark.parametrize("Mixture", [GaussianMixture, RectifiedMixture])
+@pytest.mark.parametrize("size", [1e4, 1e12])
+@pytest.mark.parametrize("spoiled", ["rows", "cells"])
+def test_many_unlike_outliers_do_not_merge_the_clusters(Mixture, size, spoiled):
+    rng = np.random.default_rng(0)
+    labels, bad = rng.integers(6, size=3000), rng.random(3000) < 0.02
+    x = np.maximum(0, 1 + 3 * rng.normal(size=(6, 16))[labels] + rng.normal(size=(3000, 16))).astype(np.float32)
+    if spoiled == "rows":
+        x[bad] *= size * rng.random((bad.sum(), 1))
+    else:
+        x[bad, rng.integers(16, size=bad.sum())] = size
+    assert homogeneity_score(labels[~bad], Mixture(12, random_state=0).fit_predict(x)[~bad]) > 0.98
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3])
+def test_few_rows_on_a_blank_background_are_not_taken_for_outliers(noise):
+    rng = np.random.default_rng(0)
+    labels, blank = rng.integers(6, size=20_000), rng.random(20_000) < 0.95
+    x = 3 * rng.normal(size=(6, 16))[labels] + rng.normal(size=(20_000, 16))
+    x[blank], labels[blank] = noise * rng.normal(size=(blank.sum(), 16)), 6
+    assert adjusted_rand_score(labels[~blank], GaussianMixture(7, random_state=0).fit_predict(x)[~blank]) > 0.99
 
 
 @pytest.mark.parametrize("N", [200, 30_000])
@@ -66,7 +89,7 @@ def test_each_centre_starts_from_its_own_weighted_rows(K, rectified):
     generator = torch.Generator().manual_seed(0)
     centres, labels = 1000 * torch.rand(K, 8, generator=generator).double(), torch.arange(3000) % (K - 1)
     x, weight = (centres[labels] + torch.randn(3000, 8, generator=generator)).relu(), 1 + torch.arange(3000.0) % 7
-    stats = start._cluster_stats(x, weight, centres, rectified)
+    stats = Sample(x, rectified, weight).clusters(centres).stats
     wanted = reference.weighted_stats(x, torch.eye(K)[labels] * weight[:, None], rectified)
     torch.testing.assert_close((stats.count, stats.moments[:, :-1]), (wanted.count, wanted.moments[:, :-1]))
     assert stats.count[-1] == 0
