@@ -8,8 +8,9 @@ import time
 
 from tests.prove import cpu, cuda, installs
 
-DEFAULT = [cpu.check_memory, cuda.check_compile, cuda.check_orders, cuda.check_sanitize, cuda.check_mutants]
-SLOW = [cpu.check_clang, cpu.check_old_x86, cpu.check_arm, installs.check_installs, cuda.check_barriers]
+DEFAULT = [cpu.check_memory, cuda.check_compile, cuda.check_sanitize]
+SLOW = [cpu.check_clang, cpu.check_old_x86, cpu.check_arm, installs.check_installs]
+SLOW += [cuda.check_orders, cuda.check_mutants, cuda.check_barriers]
 CHECKS = {check.__name__.removeprefix("check_"): check for check in DEFAULT + SLOW}
 GROUPS = {name: [check] for name, check in CHECKS.items()} | {"default": DEFAULT, "slow": SLOW}
 

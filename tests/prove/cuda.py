@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 
 from tests.prove.trees import ROOT, SANITIZERS, WORK, Tree, caught, passes, run, sanitizer_variables
 
@@ -54,15 +54,15 @@ def check_compile() -> None:
 
 
 def check_orders() -> None:
-    """their emulation passes the tests, half with threads scheduled forward and half backward"""
+    """their emulation passes the tests with threads scheduled forward, and backward"""
     tree, orders = emulated(), ("forward", "backward")
     with ThreadPoolExecutor() as pool:
-        for order, result in zip(orders, pool.map(partial(emulate, tree), orders, TESTS), strict=True):
+        for order, result in zip(orders, pool.map(lambda order: emulate(tree, order, *TESTS), orders), strict=True):
             print(f"  {order}: {passes(result)}")
 
 
 def check_sanitize() -> None:
-    """and all of them shuffled, under AddressSanitizer and UBSan"""
+    """their emulation passes the tests with threads shuffled, under AddressSanitizer and UBSan"""
     sanitized()
     with ThreadPoolExecutor() as pool:
         for tests, result in zip(TESTS, pool.map(under_sanitizers, TESTS), strict=True):
@@ -70,7 +70,7 @@ def check_sanitize() -> None:
 
 
 def check_mutants() -> None:
-    """those checks fail on a removed barrier, an off-by-one bound and a spill"""
+    """the CUDA checks fail on a removed barrier, an off-by-one bound and a spill"""
     some = "tests/ops/test_mixture_ops.py::test_odd_sizes"
     with emulated().mutated("product.cuh", "__syncthreads();  // this stage has arrived", "//") as build:
         passes(build)
