@@ -19,7 +19,7 @@ from bench.timing import Result, Time, limits
 from pyig import ops
 
 _FUNCTIONS = [kernels.mixture_stats, kernels.iteration, kernels.chains, kernels.gradient, kernels.shapes]
-_FUNCTIONS += [kernels.threads, estimators.calls, estimators.streams, estimators.memory]
+_FUNCTIONS += [kernels.threads, estimators.calls, estimators.small_fits, estimators.streams, estimators.memory]
 _FUNCTIONS += [estimators.fit, estimators.large_fit]
 SECTIONS = {function.__name__: function for function in _FUNCTIONS}
 HEADING = "| case | ratio | pyig | rivals | of peak arithmetic, memory | note |\n" + "|---" * 6 + "|"

@@ -5,10 +5,11 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from sklearn import mixture
+from sklearn import datasets, mixture
 from torch import Tensor
 
 import pyig
@@ -123,6 +124,20 @@ def calls(_: Path | None) -> Iterator[Result]:
             yield Result(f"{method} N={N} D={D} K={K}", race(contenders, rounds=3))
         contenders = {who: functools.partial(_predict_after_numpy, model, x[:200]) for who, model in models.items()}
         yield Result(f"a NumPy product, then predict N={len(x[:200])} D={D} K={K}", race(contenders, rounds=3))
+
+
+def small_fits(_: Path | None) -> Iterator[Result]:
+    """GaussianMixture.fit with defaults on scikit-learn's bundled tables, for each of six seeds"""
+
+    def fit(model: Callable[..., Any], x: np.ndarray, K: int) -> object:
+        return [model(K, random_state=seed).fit(x) for seed in range(6)]
+
+    diagonal = functools.partial(mixture.GaussianMixture, covariance_type="diag")
+    models = {"pyig": pyig.GaussianMixture, "scikit-learn": diagonal}
+    for name in ("iris", "wine", "breast_cancer", "digits"):
+        x, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
+        fits = {who: functools.partial(fit, model, x, len(set(labels))) for who, model in models.items()}
+        yield Result(f"{name} N={len(x)} D={x.shape[1]} K={len(set(labels))}", race(fits))
 
 
 def streams(_: Path | None) -> Iterator[Result]:

@@ -1,5 +1,6 @@
 // Python's view of common/ops.h, compiled once into each back end. Pointers arrive as integers and the plain
 // structs as tuples, which pyig/ops/backend.py builds from checked tensors.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -55,6 +56,7 @@ template <> struct Arg<Components> : Record<Components, Doubles, Doubles, Double
 template <> struct Arg<Stats> : Record<Stats, double*, double*, Size, Size> {};
 template <> struct Arg<Update> : Record<Update, bool, double, double, Doubles, Doubles> {};
 template <> struct Arg<Maximum> : Record<Maximum, double*, double*, double*, double*> {};
+template <> struct Arg<Momentum> : Record<Momentum, Doubles, Doubles, double> {};
 template <> struct Arg<WordMap> : Record<WordMap, const int64_t*, Size, Size, Size> {};
 template <> struct Arg<Span> : Record<Span, Size, Size, Size> {};
 template <> struct Arg<Chain> : Record<Chain, std::vector<Matrix>, Doubles, std::vector<Doubles>> {};
@@ -75,6 +77,15 @@ struct Arg<Context> {
                 owner.dec_ref();
               });
             }};
+  }
+};
+
+// None, or a Python function that keeps its last answer alive.
+template <>
+struct Arg<Ruler> {
+  using Wire = std::function<Arg<Matrix>::Wire(const std::vector<int64_t>&)>;
+  static Ruler get(const Wire& wire) {
+    return wire ? [&wire](const std::vector<int64_t>& rows) { return Arg<Matrix>::get(wire(rows)); } : Ruler();
   }
 };
 
@@ -109,6 +120,8 @@ PYBIND11_MODULE(PYIG_MODULE, module) {
 #ifdef PYIG_CUDA
   module.def("device_problem", device_problem);
 #else
+  bind(module, "far_apart", far_apart);
+  bind(module, "suggest_prior", suggest_prior);
   bind(module, "join_clusters", join_clusters);
 #endif
   bind(module, "log_prob", log_prob);
@@ -118,6 +131,7 @@ PYBIND11_MODULE(PYIG_MODULE, module) {
   bind(module, "weighted_stats", weighted_stats);
   bind(module, "merge_stats", merge_stats);
   bind(module, "maximize", maximize);
+  bind(module, "extrapolate", extrapolate);
   bind(module, "forward_backward", forward_backward);
   bind(module, "viterbi", viterbi);
   bind(module, "cooccurrence", cooccurrence);

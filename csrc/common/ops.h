@@ -60,6 +60,9 @@ void merge_stats(const Context&, Stats a, Stats b, Stats out);
 // Writes the new parameters, and the log prior at them. The current log_weight is not read.
 bool maximize(const Context&, Mixture& current, Stats, Update, Maximum out);
 
+// Writes the parameters that momentum leads to, and each component's log prior at them (K).
+void extrapolate(const Context&, Components now, Momentum, Update, double* mean, double* std, double* log_prior);
+
 // row_weight (N) may be null or signed, and weighs the pair counts alone.
 bool forward_backward(const Context&, const Chain&, const double* row_weight, double* log_likelihood,
                       const std::vector<Matrix>& posteriors, const std::vector<double*>& pair_counts);
@@ -68,6 +71,17 @@ bool viterbi(const Context&, const Chain&, int64_t* states, double* log_joint);
 
 // counts is (upper.words, lower.words). False for a word outside its range.
 bool cooccurrence(const Context&, int64_t B, WordMap upper, WordMap lower, Span down, Span across, int64_t* counts);
+
+// Gives the squared distances from some rows to all N, as float32 (some, N). Their signs do not count.
+using Ruler = std::function<Matrix(const std::vector<int64_t>& rows)>;
+
+// CPU back ends alone. Chooses K of the rows, whose `weight` (N) sums to 1, and `chance` seeds its random numbers.
+// `units` is (D, N): contiguous float64, or with a ruler, of no rows.
+void far_apart(Matrix units, const Ruler&, const double* weight, uint64_t chance, int64_t K, int64_t* seeds);
+
+// CPU back ends alone. Writes each unit's variance within these clusters and its firing rate, both (D). A scatter under
+// `rounding` times the squares counts as none. False without any rows.
+bool suggest_prior(Stats, double rounding, double* variance, double* rate);
 
 // CPU back ends alone. Makes up to `joins` joins of clusters, in place, among those that `neighbours` (K, each)
 // links. Each loses the least likelihood, where a loss weighs more in a large cluster. `usual` (D) is a prior's

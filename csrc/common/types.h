@@ -64,6 +64,12 @@ struct Maximum {
   double *log_weight, *mean, *std, *log_prior;  // (K), (K, D), (K, D), and one number
 };
 
+// Momentum: where the parameters were, and by what share of their move since then they go on.
+struct Momentum {
+  const double *mean, *std;  // (K, D)
+  double share;
+};
+
 struct WordMap {
   const int64_t* data;  // (B, H, W)
   int64_t H, W, words;

@@ -124,4 +124,18 @@ struct Objective {
   }
 };
 
+// Writes unit i, which is its component's d-th, as momentum leaves it, and gives its log prior. One firing moves a
+// rare unit far, and going on could turn it on for good. So a rectified unit stays if its deviation jumped by a tenth.
+template <bool Rectified>
+PYIG_INLINE double extrapolate_unit(const Components& now, const Momentum& before, const Update& update, int64_t i,
+                                    int64_t d, double* mean, double* std) {
+  const Objective objective({}, update, d, Rectified);
+  const double ratio = now.std[i] / before.std[i];
+  const double share = Rectified & (larger(ratio, 1 / ratio) > 1.1052) ? 0.0 : before.share;
+  const Normal ahead{now.mean[i] + share * (now.mean[i] - before.mean[i]),
+                     larger(now.std[i] * (1 + share * (smaller(larger(ratio, 0.5), 2.0) - 1)), objective.floor)};
+  mean[i] = ahead.mean, std[i] = ahead.std;
+  return objective.log_prior<Rectified>(ahead);
+}
+
 }  // namespace pyig

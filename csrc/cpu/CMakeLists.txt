@@ -2,7 +2,7 @@ find_package(Threads REQUIRED)
 
 function(add_cpu_backend name)
   add_backend(${name} mixture.cpp stats.cpp screen.cpp sparse.cpp gradient.cpp columns.cpp forward_backward.cpp
-              viterbi.cpp maximize.cpp rows.cpp cooccurrence.cpp join.cpp)
+              viterbi.cpp maximize.cpp rows.cpp cooccurrence.cpp seeds.cpp prior.cpp join.cpp)
   # Neither math flag changes a result. Without them, loops with sqrt or a select do not vectorise.
   target_compile_options(_${name} PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd ${ARGN})
   target_link_libraries(_${name} PRIVATE Threads::Threads)

@@ -1,4 +1,4 @@
-// The M-step: plain loops over common/update.h, which the compiler vectorises.
+// The M-step, and momentum: plain loops over common/update.h, which the compiler vectorises.
 #include <numeric>
 
 #include "common/update.h"
@@ -70,6 +70,22 @@ bool maximize(const Context& context, Mixture& current, Stats stats, Update upda
   });
   *out.log_prior = std::reduce(log_priors.begin(), log_priors.end());
   return std::isfinite(*out.log_prior + total);
+}
+
+void extrapolate(const Context& context, Components now, Momentum momentum, Update update, double* mean, double* std,
+                 double* log_prior) {
+  parallel(count_parts(context, now.K, now.D * (now.rectified ? 20 : 6)), now.K, [=](Part part) {
+    with_flag(now.rectified, [&](auto rectified) {
+      for (int64_t k = part.begin; k < part.end; k++) {
+        double sum = 0;
+#pragma omp simd reduction(+ : sum)
+        for (int64_t d = 0; d < now.D; d++)
+          sum += extrapolate_unit<rectified>(now, momentum, update, k * now.D + d, d, mean, std);
+        log_prior[k] = sum;
+      }
+    });
+    return true;
+  });
 }
 
 }  // namespace pyig

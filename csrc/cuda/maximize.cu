@@ -1,4 +1,4 @@
-// The M-step, from common/update.h.
+// The M-step and momentum, from common/update.h.
 #include "common/update.h"
 #include "cuda/launch.cuh"
 
@@ -45,6 +45,18 @@ __global__ void __launch_bounds__(kThreads) finish(const Stats stats, const doub
   if (threadIdx.x == 0) *out.log_prior = log_prior;
 }
 
+// A block takes one component.
+template <bool Rectified>
+__global__ void __launch_bounds__(kThreads)
+    extrapolate_units(const Components now, const Momentum momentum, const Update update, double* mean, double* std,
+                      double* log_prior) {
+  double sum = 0;
+  for (int64_t d = threadIdx.x; d < now.D; d += kThreads)
+    sum += extrapolate_unit<Rectified>(now, momentum, update, blockIdx.x * now.D + d, d, mean, std);
+  sum = across_block(sum, Add{});
+  if (threadIdx.x == 0) log_prior[blockIdx.x] = sum;
+}
+
 }  // namespace
 
 bool maximize(const Context& context, Mixture& current, Stats stats, Update update, Maximum out) {
@@ -54,6 +66,13 @@ bool maximize(const Context& context, Mixture& current, Stats stats, Update upda
          log_priors);
   launch(finish, {1, kThreads, kReductionBytes}, stats, log_priors, out);
   return true;
+}
+
+void extrapolate(const Context& context, Components now, Momentum momentum, Update update, double* mean, double* std,
+                 double* log_prior) {
+  const Launcher launch(context);
+  launch(now.rectified ? extrapolate_units<true> : extrapolate_units<false>, {now.K, kThreads, kReductionBytes}, now,
+         momentum, update, mean, std, log_prior);
 }
 
 }  // namespace pyig

@@ -9,8 +9,8 @@ from torch import Tensor
 from pyig import ops
 from pyig.models import seeds
 from pyig.models.joining import centres_of
-from pyig.ops import checks
 from pyig.ops.backend import result_dtype
+from pyig.ops.fitting import suggest_prior
 
 _GROUP = 256  # centres whose rows are summed together, which bounds the matrix of memberships
 _HUGE, _LONG = 100, 10  # if a row is _HUGE times the median length, those over _LONG times are outliers
@@ -24,11 +24,11 @@ class Clusters(NamedTuple):
 
     def prior(self) -> ops.Prior:
         """Outliers would widen it until the other clusters merge. But a faint background has none to lose."""
-        if self.of_outliers is not None:
-            count, moments = self.stats.count[~self.of_outliers], self.stats.moments[:, ~self.of_outliers]
-            if _gain(others := ops.Stats(count, moments, self.stats.log_likelihood)) > 1:
-                return _prior_of(others, self.dtype)
-        return _prior_of(self.stats, self.dtype)
+        if self.of_outliers is not None and (count := self.stats.count * ~self.of_outliers).any():
+            others = ops.Stats(count, self.stats.moments * ~self.of_outliers[:, None], self.stats.log_likelihood)
+            if _gain(others, (prior := suggest_prior(others, self.dtype)).variance) > 1:
+                return prior
+        return suggest_prior(self.stats, self.dtype)
 
 
 class Sample:
@@ -76,39 +76,8 @@ def _find_outliers(x: Tensor) -> Tensor | None:
     return torch.from_numpy(rows).to(x.device) if len(rows) <= _MOST_OUTLIERS * len(x) else None
 
 
-def _scatter(stats: ops.Stats) -> tuple[Tensor, Tensor]:
-    """Each cluster's (K, D) scatter, zeros included, and the part of its squares that its positives' mean makes."""
-    squares = (stats.mean * stats.mean).mul_(stats.positives)
-    return (squares * stats.zeros).div_(stats.count.clamp_min(1e-300).unsqueeze(1)).add_(stats.scatter), squares
-
-
-def _gain(stats: ops.Stats) -> float:
+def _gain(stats: ops.Stats, within: Tensor) -> float:
     """How many nats a row these clusters gain over their union. Slices of one normal gain none."""
     share, centres = stats.count / stats.count.sum(), centres_of(stats, stats.mean)
-    within, between = _scatter(stats)[0].sum(0) / stats.count.sum(), share @ (centres - share @ centres).square()
-    return float((between / within)[within > 0].log1p().sum() / 2 + torch.xlogy(share, share).sum())
-
-
-def _prior_of(stats: ops.Stats, dtype: torch.dtype) -> ops.Prior:
-    """Each unit's variance within clusters, and its firing rate.
-
-    The variance of all rows pooled would blur narrow clusters that lie far apart.
-    """
-    _, positives, mean, _ = stats.moments
-    about_all, squares = _scatter(stats)
-    n = float(stats.count.sum())
-    if not n > 0:  # how a GPU reports a bad value
-        raise ValueError("The statistics of X are not finite.")
-    # A unit that is constant, but for rounding, or that rarely fires says nothing of its scale.
-    rounding = 1e-16 if dtype == torch.float32 or dtype.itemsize < 4 else 1e-30
-    about_all.masked_fill_(about_all < rounding * squares, 0)
-    rate, within, size = (sums.sum(0).cpu().numpy() / n for sums in (positives, about_all, squares))
-    known = (within > (2 / checks.LARGEST) ** 2) & (rate >= min(0.01, 30 / n))
-    if known.any():
-        layer = np.sort(within[known])[(known.sum() - 1) // 2]
-    else:  # every row sits on its centre
-        present = (mean * (positives > 0))[stats.count > 0]
-        layer = 1e-6 * float((present - present[0]).square().mean()) + within.mean()
-        layer = layer if layer > rounding * size.mean() else 1e-6 * size.mean() if size.any() else 1.0
-    variance, rate = (torch.from_numpy(a).to(mean.device) for a in (np.where(known, within, layer), rate + 1e-3))
-    return ops.Prior(variance, rate)
+    between = share @ (centres - share @ centres).square()
+    return float((between / within).log1p().sum() / 2 + torch.xlogy(share, share).sum())

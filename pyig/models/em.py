@@ -81,7 +81,7 @@ class Fit:
 
         def measure(chain: Chain, log_prior: Tensor | None) -> tuple[Chain, Evidence, float]:
             evidence = expect(chain, rows.batches(chain.batch_rows()), rows, ranks)
-            log_prior = self.rule.log_prior(chain, evidence) if log_prior is None else log_prior
+            log_prior = self.rule.log_prior(chain) if log_prior is None else log_prior
             return chain, evidence, float(evidence.log_likelihood + log_prior) / float(evidence.weight)
 
         before, log_prior, last, gain = self.chain, None, -math.inf, math.inf
@@ -91,8 +91,9 @@ class Fit:
         for index in indices:
             gained = False
             if run:
-                ahead = landing or self.rule.ahead(before, self.chain, min(run / (run + 1), _MOMENTUM))
-                start, evidence, objective = measure(ahead, None)
+                share = min(run / (run + 1), _MOMENTUM)
+                ahead = (landing, None) if landing else self.rule.ahead(before, self.chain, share)
+                start, evidence, objective = measure(*ahead)
                 gained = objective - last > least_gain
                 run = run + 1 if gained and not landing else 0
             if not gained:

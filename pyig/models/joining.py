@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyig import ops
 from pyig.models.seeds import BAND, squared_distances
-from pyig.ops.stats import join_clusters
+from pyig.ops.fitting import join_clusters
 
 _SHRINK = 1.45  # a round leaves about this many times fewer clusters
 _ROUND_COMPONENTS, _ROUND_ROWS = 8, 4096  # so many of either hide one more round's overhead

@@ -54,7 +54,7 @@ class Leaps:
         for whole in range(1, _PASSES + 1):
             while passes < whole:
                 n = prime_from(round(stride))
-                start = self.rule.ahead(before, chain, _MOMENTUM)
+                start, _ = self.rule.ahead(before, chain, _MOMENTUM)
                 seen = self._expect(start, int(rng.integers(n)), n)
                 before, (chain, _) = chain, self.rule.maximize(seen + anchor, start)
                 passes, stride = passes + 1 / n, stride * 0.5 ** (1 / _DOUBLING)
@@ -68,7 +68,7 @@ class Leaps:
         last, falls = -math.inf, 0
         while falls < 2:
             for block in range(_BLOCKS):
-                start = self.rule.ahead(chains[0], chains[-1], _LEAD)
+                start, _ = self.rule.ahead(chains[0], chains[-1], _LEAD)
                 blocks[block] = self._expect(start, block, _BLOCKS)
                 evidence = reduce(add, blocks)
                 chain, log_prior = self.rule.maximize(evidence, start)

@@ -1,7 +1,9 @@
-"""How evidence becomes parameters: the M-step of a whole chain, and the re-seeding of lost components."""
+"""How evidence becomes parameters: the M-step of a whole chain, momentum, and the re-seeding of lost components."""
 
-from dataclasses import dataclass, replace
-from functools import reduce
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import repeat
 from operator import add
 
 import numpy as np
@@ -10,10 +12,12 @@ from torch import Tensor
 
 from pyig import ops
 from pyig.models.chain import Chain, Evidence
+from pyig.ops.fitting import extrapolate
 
 _TRANSITION_COUNT = 0.01  # added to each transition, times the prior's strength
-_JUMP = 0.1  # a rectified unit whose deviation changes by more than this share gets no momentum
 _LOST = 0.1  # a component with fewer rows than this is re-seeded
+
+Layer = tuple[Tensor, Tensor, Tensor]  # means, deviations and their log prior
 
 
 @dataclass(frozen=True)
@@ -27,50 +31,47 @@ class Rule:
 
     def maximize(self, evidence: Evidence, chain: Chain) -> tuple[Chain, Tensor]:
         """Give the new chain and its log prior."""
-        layers = self._layers(evidence.layers, chain)
+        layers = [
+            packed.maximize(stats, self.update, prior, self._floor(prior))
+            for packed, stats, prior in zip(chain.packed, evidence.layers, self._weighed, strict=True)
+        ]
         counts = [pairs + max(_TRANSITION_COUNT * self.strength, 1e-300) for pairs in evidence.pairs]
         transitions = [pairs / pairs.sum(1, keepdim=True) for pairs in counts]
-        means, stds = [layer.mean for layer in layers], [layer.std for layer in layers]
-        new = Chain(layers[0].log_weight.exp(), transitions, means, stds, chain.rectified)
-        return new, self._log_prior(layers, transitions)
+        return self._chain(layers[0].log_weight.exp(), transitions, [layer[1:] for layer in layers], chain.rectified)
 
-    def log_prior(self, chain: Chain, evidence: Evidence) -> Tensor:
-        # Without rows, an M-step keeps the parameters and reports their prior.
-        nothing = [replace(stats, count=torch.zeros_like(stats.count)) for stats in evidence.layers]
-        return self._log_prior(self._layers(nothing, chain), chain.transitions)
-
-    def ahead(self, before: Chain, now: Chain, share: float) -> Chain:
+    def ahead(self, before: Chain, now: Chain, share: float) -> tuple[Chain, Tensor]:
         """Go on from `before` through `now`, by this share of the way between them. No scale more than doubles."""
 
-        def scaled(old: Tensor, new: Tensor) -> Tensor:
-            return (new / old).nan_to_num_(1).clamp_(0.5, 2).sub_(1).mul_(share).add_(1).mul_(new)
+        def further(old: Tensor, new: Tensor) -> Tensor:
+            chances = new.lerp((new / old).nan_to_num_(1).clamp_(0.5, 2).mul_(new), share)
+            return chances.div_(chances.sum(-1, keepdim=True))
 
-        chances = map(scaled, [before.weights, *before.transitions], [now.weights, *now.transitions])
-        weights, *transitions = (p / p.sum(-1, keepdim=True) for p in chances)
-        means, stds = [], []
-        for layer, (mean, std, prior) in enumerate(zip(now.means, now.stds, self.priors, strict=True)):
-            old_mean, old_std = before.means[layer], before.stds[layer]
-            means.append(mean.lerp(old_mean, -share))
-            stds.append(scaled(old_std, std).clamp_min_(self._floor(prior)))
-            if now.rectified[layer]:
-                # One firing moves a rare unit's mean and deviation far, and going on could turn it on for good.
-                jumped = (std / old_std).log_().abs_() > _JUMP
-                means[-1], stds[-1] = mean.where(jumped, means[-1]), std.where(jumped, stds[-1])
-        return Chain(weights, transitions, means, stds, now.rectified)
+        weights, *transitions = map(further, [before.weights, *before.transitions], [now.weights, *now.transitions])
+        layers = self._extrapolated(before, now, share, map(self._floor, self.priors))
+        return self._chain(weights, transitions, layers, now.rectified)
+
+    def log_prior(self, chain: Chain) -> Tensor:
+        layers = self._extrapolated(chain, chain, 0.0, repeat(0.0))
+        return self._chain(chain.weights, chain.transitions, layers, chain.rectified)[1]
+
+    @cached_property
+    def _weighed(self) -> list[ops.Prior]:
+        return [prior._replace(strength=self.strength) for prior in self.priors]
 
     def _floor(self, prior: ops.Prior) -> float:
         """Without a prior, a cluster of equal values would have no width at all."""
         return self.min_std or (0.0 if self.strength else 1e-6 * float(prior.variance.min()) ** 0.5)
 
-    def _layers(self, evidence: list[ops.Stats], chain: Chain) -> list[ops.Maximum]:
-        return [
-            packed.maximize(stats, self.update, ops.Prior(*prior[:2], self.strength), self._floor(prior))
-            for packed, stats, prior in zip(chain.packed, evidence, self.priors, strict=True)
-        ]
+    def _extrapolated(self, before: Chain, now: Chain, share: float, floors: Iterable[float]) -> list[Layer]:
+        old, new = (zip(chain.means, chain.stds, strict=True) for chain in (before, now))
+        return list(map(extrapolate, old, new, repeat(share), now.rectified, self._weighed, floors))
 
-    def _log_prior(self, layers: list[ops.Maximum], transitions: list[Tensor]) -> Tensor:
-        terms = [torch.xlogy(_TRANSITION_COUNT * self.strength, t).sum() for t in transitions]
-        return reduce(add, [layer.log_prior for layer in layers] + terms)
+    def _chain(
+        self, weights: Tensor, transitions: list[Tensor], layers: list[Layer], rectified: list[bool]
+    ) -> tuple[Chain, Tensor]:
+        means, stds, terms = map(list, zip(*layers, strict=True))
+        terms += [torch.xlogy(_TRANSITION_COUNT * self.strength, t).sum() for t in transitions]
+        return Chain(weights, transitions, means, stds, rectified), reduce(add, terms)
 
 
 def reseed(evidence: Evidence, rectified: list[bool], seed: int) -> Evidence | None:

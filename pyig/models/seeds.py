@@ -1,25 +1,22 @@
 """The rows that the first clusters form around. Distances are found where the rows are, and choices on the host."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
-from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from pyig import ops
-from pyig.ops.backend import on_host
 from pyig.ops.checks import MOST_COMPONENTS
+from pyig.ops.fitting import Ruler, far_apart
 
 BAND = 1024
 _ROWS_A_SEED = 8
-_FARTHEST = 1e30  # sums of distances must fit float32
 _LEAST_STEP = 1e-50  # of the largest, since the rows of a softmax may differ by less than any deviation
 _FEW_VALUES = 2**16
-_LITTLE_WORK = 2**18  # values times seeds, below which a kernel's call costs more than it saves
-
-Ruler = Callable[[np.ndarray], np.ndarray]
+_LITTLE_WORK = 2**21  # values times seeds, below which a kernel's call costs more than it saves
 
 
 def choose_seeds(x: Tensor, spread: float, weight: Tensor | None, K: int, rng: np.random.Generator) -> Tensor:
@@ -35,7 +32,7 @@ def choose_seeds(x: Tensor, spread: float, weight: Tensor | None, K: int, rng: n
         some = rng.permutation(len(x))[:most]
         few = rows_of(x, some)
     apart = min(2 * K + 2, MOST_COMPONENTS)
-    rows = some[_far_apart(_ruler(few, spread, apart), chances[some], apart, rng)]
+    rows = some[far_apart(_ruler(few, spread, apart), chances[some], apart, rng)]
     more = min(4 * K, len(x) // _ROWS_A_SEED, MOST_COMPONENTS) - len(rows)
     return rows_of(x, np.concatenate([rows, _draw(chances, max(more, 0), rng)])).double()
 
@@ -60,45 +57,15 @@ def _draw(odds: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
     return edges[:-1].searchsorted(edges[-1] * rng.random(n))
 
 
-def _far_apart(distances_to: Ruler, chances: np.ndarray, K: int, rng: np.random.Generator) -> list[int]:
-    """Greedy k-means++.
-
-    Candidates are drawn and scored for several centres at once, which is many times faster than one pass over the
-    rows for each. One that lies close to a better one is passed over, which keeps two centres out of one cluster.
-    """
-    weight = (chances / chances.sum()).astype(np.float32)
-    rows = _draw(weight, 1, rng)
-    chosen, nearest = rows.tolist(), distances_to(rows)
-    while len(chosen) < K:
-        n = min(K - len(chosen), 1 + len(chosen) // 2, 32)
-        rows = _draw(nearest[:, 0] * weight, 2 * n + 2, rng)
-        distances = distances_to(rows)
-        close, barred, best = distances[rows] < nearest[rows] / 2, np.zeros(len(rows), bool), list[int]()
-        np.minimum(distances, nearest, out=distances)
-        for one in np.einsum("n,nc", weight, distances).argsort(stable=True):  # BLAS would start threads of its own
-            if len(best) < n and not barred[one]:
-                best.append(one)
-                barred |= close[:, one]
-        chosen += rows[best].tolist()
-        nearest = distances.T[best].min(0)[:, None]
-    return chosen
-
-
-def _ruler(x: Tensor, spread: float, K: int) -> Ruler:
-    """Gives the (N, n) squared distances to n of the rows, in some unit, in the way that is fastest for K seeds."""
-    if x.numel() * min(K, 64) < _LITTLE_WORK:
-        host = x.double().cpu().numpy()
-        return lambda rows: cdist(host[rows], host, "sqeuclidean").T
+def _ruler(x: Tensor, spread: float, K: int) -> Ruler | Tensor:
+    """The fastest way to measure the rows' distances for K seeds."""
     radius = spread / 32  # scores are good to a thousandth of a nat, so a small radius tells near rows apart
-
-    def scores(rows: np.ndarray) -> Tensor:
-        return spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).abs_().clamp_max_(_FARTHEST)
-
+    if x.numel() * min(K, 64) < _LITTLE_WORK:
+        return x.double().cpu() / radius
     spares_waits = not x.is_cpu and len(x) <= 4096 and x.numel() <= 2**22
     if len(x) > min(4 * K, 2048) and not spares_waits:
-        return lambda rows: on_host(scores(rows)).numpy()
-    table = torch.cat([squares.div_(radius**2).clamp_max_(_FARTHEST).float() for squares in squared_distances(x)])
-    return lambda rows: on_host(rows_of(table, rows)).numpy().T
+        return lambda rows: spheres(rows_of(x, rows).double(), radius).log_prob(x, torch.float32).T
+    return partial(rows_of, torch.cat([squares.div_(radius**2).float() for squares in squared_distances(x)]))
 
 
 def squared_distances(x: Tensor) -> Iterator[Tensor]:

@@ -139,7 +139,8 @@ def pointer(tensor: Tensor | None) -> int:
 
 
 def doubles(tensor: Tensor) -> Tensor:
-    return tensor.detach().double().contiguous()
+    ready = tensor.dtype is torch.float64 and tensor.is_contiguous() and not tensor.requires_grad
+    return tensor if ready else tensor.detach().double().contiguous()
 
 
 def result_dtype(*inputs: Tensor) -> torch.dtype:

@@ -31,7 +31,7 @@ class Packed:
         checks.check_shape("std", std, mean.shape, mean.device)
         checks.check_shape("log_weight", log_weight, (self.K,), mean.device)
         self.rectified, self.device = bool(rectified), mean.device
-        self._parameters = doubles(log_weight), doubles(mean), doubles(std)
+        self._parameters = [doubles(t).detach() for t in (log_weight, mean, std)]  # theirs may get other storage
         self._kernels = kernels_for(self.device)
         self._mixture = self._kernels.Mixture((*map(pointer, self._parameters), self.K, self.D, self.rectified))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops import checks
-from pyig.ops.backend import backend_for, doubles, host_backend, on_host, pointer
+from pyig.ops.backend import backend_for, doubles
 from pyig.ops.library import register
 
 
@@ -109,22 +109,5 @@ def _merge_stats(count: Tensor, moments: Tensor, other_count: Tensor, other_mome
 
 
 def empty_maximum(like: Tensor, K: int, D: int) -> Maximum:
-    return Maximum(*[like.new_empty(size, dtype=torch.float64) for size in (K, (K, D), (K, D), ())])
-
-
-def join_clusters(
-    stats: Stats, rectified: bool, usual: Tensor, least_variance: float, neighbours: Tensor, joins: int
-) -> tuple[Stats, Tensor]:
-    """Join clusters that `neighbours` (K, n) links, on the host. Gives those that are left, and their old indices.
-
-    This uses `stats` up.
-    """
-    device = stats.count.device
-    count, moments = stats.count.cpu(), on_host(stats.moments)
-    usual, neighbours, kept = usual.cpu(), neighbours.cpu(), torch.empty_like(count, dtype=torch.bool)
-    kernels, context = host_backend()
-    clusters = describe(count, moments), rectified, pointer(usual), least_variance
-    kernels.join_clusters(context, *clusters, pointer(neighbours), neighbours.shape[1], joins, pointer(kept))
-    left = kept.nonzero()[:, 0]
-    moments = moments.flatten(0, 1)[: 4 * len(left)].unflatten(0, (4, -1))
-    return Stats(count[left].to(device), moments.to(device), stats.log_likelihood), left.to(device)
+    mean = like.new_empty(K, D, dtype=torch.float64)
+    return Maximum(mean.new_empty(K), mean, torch.empty_like(mean), mean.new_empty(()))

@@ -251,7 +251,7 @@ def test_warm_starts_and_several_starts(Mixture):
     at_once.set_params(max_iter=6).fit(x)
     in_steps.fit(x).fit(x)
     np.testing.assert_allclose(in_steps.history_, at_once.history_[3:])
-    fits = [[Mixture(9, n_init=n, random_state=seed).fit(x).lower_bound_ for n in (1, 2, 6)] for seed in range(3)]
+    fits = [[Mixture(9, n_init=n, random_state=seed).fit(x).lower_bound_ for n in (1, 2, 6)] for seed in range(8)]
     assert all(best == sorted(best) for best in fits)
     assert any(best[0] < best[2] for best in fits)
 
