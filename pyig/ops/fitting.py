@@ -1,4 +1,4 @@
-"""Kernels that only the estimators call. They check no argument."""
+"""Kernels that only the estimators call. They trust the shapes that a fit itself has made."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyig.ops.backend import backend_for, doubles, host_backend, matrix, on_host, pointer
-from pyig.ops.stats import Prior, Stats, describe
+from pyig.ops.stats import Prior, Stats, checked_prior, describe
 
 Ruler = Callable[[np.ndarray], Tensor]
 
@@ -71,9 +71,9 @@ def extrapolate(
     min_std: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Go on from one (mean, std) through the next, by a share of the way. Gives the mean, std and log prior there."""
-    held = [doubles(t) for t in (*before, *now, *prior[:2])]
+    (K, D), (kernels, context) = now[0].shape, backend_for(now[0].device)
+    held = [*map(doubles, (*before, *now)), *checked_prior(prior, D, now[0].device)]
     old_mean, old_std, mean, std, variance, rate = map(pointer, held)
-    (K, D), (kernels, context) = held[0].shape, backend_for(held[0].device)
     out = torch.empty_like(held[0]), torch.empty_like(held[0]), held[0].new_empty(K)
     rule = False, min_std, prior.strength, variance, rate
     kernels.extrapolate(context, (0, mean, std, K, D, rectified), (old_mean, old_std, share), rule, *map(pointer, out))

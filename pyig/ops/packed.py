@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyig.ops import checks
 from pyig.ops.backend import backend_for, defers_errors, doubles, kernels_for, matrix, pointer, result_dtype
-from pyig.ops.stats import Maximum, Prior, Stats, checked, describe, empty_maximum, empty_stats
+from pyig.ops.stats import Maximum, Prior, Stats, checked, checked_prior, describe, empty_maximum, empty_stats
 
 
 class Assignment(NamedTuple):
@@ -77,15 +77,14 @@ class Packed:
         if update not in ("exact", "paper"):
             raise ValueError(f"update must be 'exact' or 'paper', not {update!r}.")
         _, mean, std = self._parameters
-        variance, rate, strength = prior or Prior(nothing := mean.new_zeros(self.D), nothing, 0.0)
-        checks.check_shape("prior.variance", variance, (self.D,), self.device)
-        checks.check_shape("prior.rate", rate, (self.D,), self.device)
+        prior = prior or Prior(nothing := mean.new_zeros(self.D), nothing, 0.0)
+        (variance, rate), strength = checked_prior(prior, self.D, self.device), prior[2]
         if not (0 <= strength < math.inf and 0 <= min_std < math.inf):
             raise ValueError(
                 f"prior.strength and min_std must be finite and not negative, not {strength} and {min_std}."
             )
         seen = checked(stats.count, stats.moments, self.K, self.D, self.device)
-        variance, rate, out = doubles(variance), doubles(rate), empty_maximum(mean, self.K, self.D)
+        out = empty_maximum(mean, self.K, self.D)
         rule = update == "exact", min_std, strength, pointer(variance), pointer(rate)
         context = backend_for(self.device).context
         if not self._kernels.maximize(context, self._mixture, describe(*seen), rule, tuple(map(pointer, out))):

@@ -73,6 +73,12 @@ class Prior(NamedTuple):
     strength: float = 1.0
 
 
+def checked_prior(prior: Prior, D: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    checks.check_shape("prior.variance", prior[0], (D,), device)
+    checks.check_shape("prior.rate", prior[1], (D,), device)
+    return doubles(prior[0]), doubles(prior[1])
+
+
 class Maximum(NamedTuple):
     """New parameters, in float64, and the prior's term of the objective at them."""
 

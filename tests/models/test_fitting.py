@@ -266,6 +266,13 @@ def test_a_seed_gives_the_same_bits_and_leaves_the_global_state(Mixture):
     np.testing.assert_equal(np.random.get_state()[1:3], states[1])
 
 
+def test_a_warm_start_refuses_parameters_edited_to_another_width(Mixture):
+    model, x = Mixture(2, random_state=0, warm_start=True).fit(rows(100, 2, 2, True)), rows(100, 500, 2, True)
+    model.means_, model.stds_ = x[:2], np.ones((2, 500))
+    with pytest.raises(ValueError, match=r"must have shape \(500\)"):
+        model.fit(x)
+
+
 def test_ctrl_c_stops_a_pass_and_leaves_the_model():
     x = torch.from_numpy(rows(500, 64, 20, True))
     model = RectifiedMixture(20, random_state=0, warm_start=True).fit(x)
