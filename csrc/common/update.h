@@ -131,7 +131,7 @@ PYIG_INLINE double extrapolate_unit(const Components& now, const Momentum& befor
                                     int64_t d, double* mean, double* std) {
   const Objective objective({}, update, d, Rectified);
   const double ratio = now.std[i] / before.std[i];
-  const double share = Rectified & (larger(ratio, 1 / ratio) > 1.1052) ? 0.0 : before.share;
+  const double share = Rectified && larger(ratio, 1 / ratio) > 1.1052 ? 0.0 : before.share;
   const Normal ahead{now.mean[i] + share * (now.mean[i] - before.mean[i]),
                      larger(now.std[i] * (1 + share * (smaller(larger(ratio, 0.5), 2.0) - 1)), objective.floor)};
   mean[i] = ahead.mean, std[i] = ahead.std;
