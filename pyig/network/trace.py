@@ -75,7 +75,9 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
             tensor = torch.empty(0)
         start = starts.pop()
         weighted = _has_weights(module, start == len(outputs))
-        depth = weighted + (outputs[-1].checksum[0] if outputs else 0)  # a residual block may add exactly nothing
+        # A residual block may add exactly nothing, and a ReLU may find nothing negative in this one input.
+        changes = weighted or type(module).__module__ == nn.ReLU.__module__
+        depth = changes + (outputs[-1].checksum[0] if outputs else 0)
         # A sum of bit patterns is exact, so it does not depend on the order of the values.
         checksum = depth, tensor.numel(), int(tensor.float().view(torch.int32).sum())
         outputs.append(_Output(name, start, tuple(tensor.shape), weighted, checksum))

@@ -31,6 +31,14 @@ def test_a_mixture(backend, rectified, algorithm):
     assert got.means_.device == got.predict_proba(x).device == got.sample(3)[0].device == backend
 
 
+def test_a_mixture_with_outliers(backend):
+    x = rows()
+    labels = pyig.RectifiedMixture(4, random_state=0).fit_predict(x)[12:]
+    x[:12] *= 1e5 * torch.arange(1, 13)[:, None]
+    found = pyig.RectifiedMixture(8, random_state=0).fit_predict(x.to(backend))[12:].cpu()
+    assert all(len(labels[found == k].unique()) == 1 for k in found.unique())
+
+
 def test_a_layer_hmm_on_memory_maps(backend, tmp_path):
     for seed in range(2):
         np.save(tmp_path / f"{seed}.npy", rows(seed=seed).numpy())

@@ -155,6 +155,12 @@ def test_an_mlp_is_modelled_after_each_activation():
     assert list(network.layers) == ["3", "7", "11"]
 
 
+def test_an_activation_is_chosen_though_it_leaves_the_example_as_it_is():
+    model = nn.Sequential(nn.Linear(5, 2), nn.ReLU(), nn.Dropout(), nn.Linear(2, 3))
+    nn.init.constant_(model[0].bias, 10)
+    assert list(network_of(model, (5,))[0].layers) == ["1"]
+
+
 def test_each_call_of_a_module_has_a_name():
     model, example = torchvision.models.resnet18().eval(), torch.rand(3, 32, 32)
     with pytest.raises(ValueError, match=r"'layer1.0.relu#1', 'layer1.0.relu#2'"):
