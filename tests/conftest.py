@@ -42,3 +42,8 @@ def backend(request):
 @pytest.fixture(params=[True, False], ids=["rectified", "gaussian"])
 def rectified(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _same_weights_in_any_order():
+    torch.default_generator.manual_seed(0)
